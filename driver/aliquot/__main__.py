@@ -1,0 +1,3 @@
+from aliquot.cli.main import main
+
+main()

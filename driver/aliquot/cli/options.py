@@ -1,0 +1,52 @@
+"""Flags that several commands share."""
+
+import re
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from aliquot.system.logs import LogLevel
+
+_SUBDOMAIN = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def _driver_name(value: str) -> str:
+    # CDI adds the first letter to what Kubernetes asks of the name.
+    if len(value) > 63 or not re.fullmatch(_SUBDOMAIN, value) or not value[0].isalpha():
+        raise typer.BadParameter(
+            "use a lower-case DNS name of at most 63 characters, such as gpu.aliquot.dev"
+        )
+    return value
+
+
+def node_name(value: str | None) -> str | None:
+    if value is not None and (len(value) > 253 or not re.fullmatch(_SUBDOMAIN, value)):
+        raise typer.BadParameter("use the node's name as `kubectl get nodes` shows it")
+    return value
+
+
+DriverName = Annotated[
+    str,
+    typer.Option(
+        "--driver-name", envvar="ALIQUOT_DRIVER_NAME", callback=_driver_name, help="The DRA driver's name."
+    ),
+]
+Kubeconfig = Annotated[
+    str | None,
+    typer.Option(
+        "--kubeconfig",
+        envvar="ALIQUOT_KUBECONFIG",
+        help="The kubeconfig file. Without it: KUBECONFIG, the pod's service account, or ~/.kube/config.",
+    ),
+]
+Context = Annotated[
+    str | None, typer.Option("--context", envvar="ALIQUOT_CONTEXT", help="The kubeconfig context to use.")
+]
+Output = Annotated[Format, typer.Option("--output", "-o", help="The report's format.")]
+Level = Annotated[LogLevel, typer.Option("--log-level", envvar="ALIQUOT_LOG_LEVEL", help="The least to log.")]

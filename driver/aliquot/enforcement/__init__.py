@@ -1,0 +1,1 @@
+"""Holds a share to its limit: MPS, cgroup limits and the container hook."""

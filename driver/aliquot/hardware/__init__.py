@@ -1,0 +1,1 @@
+"""The GPUs and their driver: NVML, the driver root, sysfs and the container toolkit."""

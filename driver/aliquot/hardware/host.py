@@ -1,0 +1,33 @@
+"""Everything through which Aliquot reaches the machine. The simulator replaces this and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+def _import_pynvml() -> Any:
+    import pynvml
+
+    return pynvml
+
+
+@dataclass(frozen=True)
+class Host:
+    load_nvml: Callable[[], Any] = _import_pynvml
+    driver_root: Path = Path("/")
+    """The NVIDIA driver's files, as this process sees them."""
+    host_driver_root: Path = Path("/")
+    """The same folder, as the container runtime sees it."""
+    sys_root: Path = Path("/sys")
+    driver_proc_root: Path = Path("/proc")
+    """Holds `devices` and `driver/nvidia`."""
+    cgroup_root: Path = Path("/sys/fs/cgroup")
+    shell: Path = Path("/bin/sh")
+    """Runs the container hook on the host."""
+    boot_id_file: Path = Path("/proc/sys/kernel/random/boot_id")
+    toolkit_dir: Path | None = None
+    """Holds `nvidia-ctk` and `nvidia-cdi-hook`. Without it they are looked up on PATH."""
+
+    def boot_id(self) -> str:
+        return self.boot_id_file.read_text().strip()

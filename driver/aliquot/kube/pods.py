@@ -1,0 +1,118 @@
+"""Pods, the claims that they use, and their eviction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aliquot.kube import client
+from aliquot.kube.client import Client, Json, NotFound
+from aliquot.kube.events import Subject
+from aliquot.kube.mirror import Mirror
+from aliquot.model.allocation import ClaimRef
+
+_STATIC_POD_UID = "kubernetes.io/config.mirror"
+
+
+@dataclass(frozen=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    claims: tuple[str, ...] = ()
+    """The names of its ResourceClaims, those made from templates included."""
+    labels: tuple[tuple[str, str], ...] = ()
+    controller: str = ""
+    """The kind of the controller that owns it."""
+    phase: str = ""
+    deleting: bool = False
+    cgroup_uid: str = ""
+    """The UID in its cgroup's name. It differs from `uid` for a static pod."""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def subject(self) -> Subject:
+        return Subject("Pod", self.name, self.namespace, self.uid)
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether a controller would recreate it. A static pod is owned by its Node and can't be evicted."""
+        return self.controller not in ("", "Node")
+
+
+def from_json(pod: Json) -> Pod:
+    metadata = pod["metadata"]
+    return Pod(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=metadata["uid"],
+        claims=tuple(claim_names(pod)),
+        labels=tuple(metadata.get("labels", {}).items()),
+        controller=next(
+            (ref["kind"] for ref in metadata.get("ownerReferences", ()) if ref.get("controller")), ""
+        ),
+        phase=pod.get("status", {}).get("phase", ""),
+        deleting="deletionTimestamp" in metadata,
+        cgroup_uid=metadata.get("annotations", {}).get(_STATIC_POD_UID, metadata["uid"]),
+    )
+
+
+def claim_names(pod: Json) -> list[str]:
+    status = pod.get("status", {})
+    entries = [
+        *pod["spec"].get("resourceClaims", ()),
+        *status.get("resourceClaimStatuses", ()),
+        status.get("extendedResourceClaimStatus", {}),
+    ]
+    return list(
+        dict.fromkeys(entry["resourceClaimName"] for entry in entries if entry.get("resourceClaimName"))
+    )
+
+
+def evict(api: Client, pod: Pod, *, dry_run: bool = False) -> None:
+    """Raises ApiError with status 429 when a PodDisruptionBudget forbids it."""
+    body = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        # The UID keeps a successor of the same name from being evicted in its place.
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    }
+    url = client.path("/api/v1", "pods", pod.name, pod.namespace, "eviction")
+    try:
+        api.create(url, body, {"dryRun": "All"} if dry_run else None)
+    except NotFound:
+        return
+
+
+class NodePods:
+    """The pods of one node. A second pod on a shared claim triggers no Prepare, so only a watch sees it."""
+
+    def __init__(self, api: Client, node_name: str, on_change: Callable[[], object] = lambda: None) -> None:
+        self._mirror = Mirror(
+            "pods",
+            api,
+            lambda: "/api/v1/pods",
+            {"fieldSelector": f"spec.nodeName={node_name}"},
+            trim=lambda pod: {"pod": from_json(pod)},
+            on_change=on_change,
+        )
+        self.loop = self._mirror.loop
+
+    @property
+    def synced(self) -> bool:
+        return self._mirror.synced
+
+    def all(self) -> list[Pod]:
+        return [item["pod"] for item in self._mirror.items.values()]
+
+    def using(self, claim: ClaimRef) -> list[Pod]:
+        return [
+            pod
+            for pod in self.all()
+            if pod.namespace == claim.namespace and claim.name in pod.claims and not pod.finished
+        ]

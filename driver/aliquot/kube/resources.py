@@ -1,0 +1,100 @@
+"""The `resource.k8s.io` group in whichever version the server has. The rest of Aliquot speaks v1."""
+
+import re
+from dataclasses import dataclass
+
+from aliquot.kube import client
+from aliquot.kube.client import ApiError, Client, Json
+from aliquot.model.errors import AliquotError
+
+GROUP = "resource.k8s.io"
+VERSIONS = ("v1", "v1beta2", "v1beta1")
+_REQUEST_OWN_FIELDS = ("name", "firstAvailable")
+
+
+@dataclass(frozen=True)
+class ResourceApi:
+    version: str
+    server: tuple[int, int, int]
+    """The API server's release, such as (1, 34, 3)."""
+
+    @property
+    def api_version(self) -> str:
+        return f"{GROUP}/{self.version}"
+
+    def path(self, plural: str, name: str = "", namespace: str = "", subresource: str = "") -> str:
+        return client.path(f"/apis/{self.api_version}", plural, name, namespace, subresource)
+
+    def slice_to_server(self, spec: Json) -> Json:
+        """A ResourceSlice's v1 `spec`, as this server takes it."""
+        if self.version != "v1beta1":
+            return spec
+        devices = [
+            {"name": device["name"], "basic": {key: value for key, value in device.items() if key != "name"}}
+            for device in spec.get("devices", ())
+        ]
+        return {**spec, "devices": devices}
+
+    def claim_to_server(self, spec: Json) -> Json:
+        """A ResourceClaim's v1 `spec`, as this server takes it."""
+        if self.version != "v1beta1":
+            return spec
+        requests = [
+            {key: request[key] for key in _REQUEST_OWN_FIELDS if key in request} | request.get("exactly", {})
+            for request in spec["devices"]["requests"]
+        ]
+        return {**spec, "devices": {**spec["devices"], "requests": requests}}
+
+
+def slice_devices(spec: Json) -> list[Json]:
+    """The devices of a ResourceSlice's `spec` of any version, in v1 form."""
+    return [
+        {"name": device["name"], **device["basic"]} if "basic" in device else device
+        for device in spec.get("devices") or ()
+    ]
+
+
+def claim_requests(spec: Json) -> list[Json]:
+    """The requests of a ResourceClaim's `spec` of any version, in v1 form."""
+    return [
+        request
+        if "exactly" in request or request.get("firstAvailable")
+        else {
+            "name": request.get("name"),
+            "exactly": {key: value for key, value in request.items() if key not in _REQUEST_OWN_FIELDS},
+        }
+        for request in spec.get("devices", {}).get("requests") or ()
+    ]
+
+
+def discover(api: Client) -> ResourceApi:
+    """The newest version that the server lists."""
+    try:
+        served = {entry["version"] for entry in api.get(f"/apis/{GROUP}")["versions"]}
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        served = set()
+    version = next((version for version in VERSIONS if version in served), None)
+    if version is None:
+        raise AliquotError(
+            f"the API server does not serve {GROUP}; use Kubernetes 1.34 or later, or on 1.32 and 1.33 "
+            f"turn on the DynamicResourceAllocation gate and --runtime-config={GROUP}/v1beta1=true"
+        )
+    major, minor, patch = map(int, re.findall(r"\d+", api.get("/version")["gitVersion"])[:3])
+    return ResourceApi(version, (major, minor, patch))
+
+
+class Discovery:
+    """Remembers the server's version of the group, so that a request costs no extra round trip."""
+
+    def __init__(self, api: Client) -> None:
+        self._api = api
+        self._known: ResourceApi | None = None
+
+    def get(self) -> ResourceApi:
+        return self._known or self.refresh()
+
+    def refresh(self) -> ResourceApi:
+        self._known = discover(self._api)
+        return self._known

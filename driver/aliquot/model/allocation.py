@@ -1,0 +1,72 @@
+"""What the scheduler gave a claim."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from aliquot.model import claim_config, quantity
+from aliquot.model.claim_config import GpuConfig
+from aliquot.model.errors import AliquotError
+
+
+class ClaimRef(msgspec.Struct, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Assignment(msgspec.Struct, frozen=True, rename="camel"):
+    """One allocation result, with the config that applies to it."""
+
+    request: str
+    pool: str
+    device: str
+    share_id: str | None = None
+    consumed_mib: int | None = None
+    """None on a device that is not shareable."""
+    admin_access: bool = False
+    config: GpuConfig = GpuConfig()
+
+
+def assignments(claim: Mapping[str, Any], driver_name: str) -> list[Assignment]:
+    """This driver's part of a ResourceClaim's allocation."""
+    allocation = claim.get("status", {}).get("allocation")
+    if not allocation:
+        raise AliquotError("the claim is not allocated; the scheduler allocates it when a pod uses it")
+    devices = allocation.get("devices", {})
+    configs = [
+        entry for entry in devices.get("config", ()) if entry.get("opaque", {}).get("driver") == driver_name
+    ]
+    return [
+        _assignment(result, configs)
+        for result in devices.get("results", ())
+        if result["driver"] == driver_name
+    ]
+
+
+def _assignment(result: Mapping[str, Any], configs: list[dict[str, Any]]) -> Assignment:
+    def parsed(source: str, owner: str) -> list[GpuConfig]:
+        try:
+            return [
+                claim_config.parse(entry["opaque"].get("parameters"))
+                for entry in configs
+                if entry["source"] == source
+                and claim_config.applies(entry.get("requests"), result["request"])
+            ]
+        except AliquotError as error:
+            raise AliquotError(f"the {owner}'s GpuConfig: {error}") from error
+
+    memory = result.get("consumedCapacity", {}).get("memory")
+    return Assignment(
+        request=result["request"],
+        pool=result["pool"],
+        device=result["device"],
+        share_id=result.get("shareID"),
+        consumed_mib=None if memory is None else quantity.to_mib(memory),
+        admin_access=bool(result.get("adminAccess")),
+        config=claim_config.merge(parsed("FromClass", "DeviceClass"), parsed("FromClaim", "claim")),
+    )

@@ -1,0 +1,133 @@
+"""The devices that a node offers: whole or shareable GPUs, fixed pieces and MIG instances."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from aliquot.model.gpu import Driver, Gpu, MigInstance
+
+
+class DeviceType(StrEnum):
+    GPU = "gpu"
+    FRACTION = "fraction"
+    MIG = "mig"
+    PLACEHOLDER = "placeholder"
+
+
+class Enforcement(StrEnum):
+    KERNEL = "kernel"
+    MPS = "mps"
+    HARDWARE = "hardware"
+    NONE = "none"
+
+
+class Layout(StrEnum):
+    DYNAMIC = "dynamic"
+    FIXED = "fixed"
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What can be enforced on one GPU."""
+
+    enforcement: Enforcement
+    reason: str
+    """Why this tier and no stronger one."""
+    sm_sharing: bool = False
+    burst: bool = False
+    cgroup_limits: bool = False
+    """The driver keeps cgroup limits, even if another tier is forced."""
+
+    @property
+    def fractions(self) -> bool:
+        return self.enforcement in (Enforcement.KERNEL, Enforcement.MPS)
+
+
+@dataclass(frozen=True)
+class ManagedGpu:
+    gpu: Gpu
+    abilities: Abilities
+    capacity_mib: int
+    """What tenants can allocate together."""
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    type: DeviceType
+    parent: ManagedGpu
+    memory_mib: int
+    shareable: bool = False
+    mig: MigInstance | None = None
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The GPUs that this node manages, by name, and the rules that shares of them follow."""
+
+    driver: Driver | None = None
+    gpus: dict[str, ManagedGpu] = field(default_factory=dict)
+    withheld: dict[str, str] = field(default_factory=dict)
+    """GPU name to the reason that it is not managed."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """GPU name to the reason that it takes no new claims."""
+    problem: str = ""
+    """Why there are no GPUs at all."""
+    max_shares: int = 48
+    mps_server_mib: int = 32
+    mps_shared_shm: bool = False
+
+    def find(self, name: str) -> Device | None:
+        """Resolves a name of any layout, so that a claim allocated just before a change still works."""
+        parent = self.gpus.get(parent_name(name))
+        if parent is None:
+            return None
+        if parent.gpu.mig_enabled:
+            return next((device for device in mig_devices(parent) if device.name == name), None)
+        if name == parent.gpu.name:
+            return whole_device(parent, shareable=parent.abilities.fractions)
+        extent = piece_extent(name)
+        if extent and extent.stop <= parent.capacity_mib:
+            return piece_device(parent, extent)
+        return None
+
+
+PLACEHOLDER_PREFIX = "placeholder-"
+_PARENT = re.compile(r"gpu(-[0-9a-f]+){4}")
+_PIECE = re.compile(_PARENT.pattern + r"-(?P<size>[1-9]\d*)mi-at-(?P<start>\d+)")
+
+
+def parent_name(device_name: str) -> str:
+    """The name of the GPU that a device is, or is part of."""
+    match = _PARENT.match(device_name)
+    return match[0] if match else ""
+
+
+def piece_extent(device_name: str) -> range | None:
+    """The part of its GPU's memory, in MiB, that a fixed piece stands for."""
+    match = _PIECE.fullmatch(device_name)
+    return range(int(match["start"]), int(match["start"]) + int(match["size"])) if match else None
+
+
+def whole_device(parent: ManagedGpu, *, shareable: bool) -> Device:
+    return Device(parent.gpu.name, DeviceType.GPU, parent, parent.capacity_mib, shareable)
+
+
+def piece_device(parent: ManagedGpu, extent: range) -> Device:
+    # The name holds the extent, so a changed split can never give an old name a new meaning.
+    name = f"{parent.gpu.name}-{len(extent)}mi-at-{extent.start}"
+    return Device(name, DeviceType.FRACTION, parent, len(extent))
+
+
+def mig_devices(parent: ManagedGpu) -> list[Device]:
+    return [
+        Device(
+            f"{parent.gpu.name}-mig-{re.sub('[^a-z0-9]+', '-', mig.profile.lower())}"
+            f"-{mig.gpu_instance}-{mig.compute_instance}",
+            DeviceType.MIG,
+            parent,
+            mig.memory_mib,
+            mig=mig,
+        )
+        for mig in parent.gpu.mig_instances
+    ]

@@ -1,0 +1,11 @@
+"""Public names that several programs share."""
+
+DRIVER_NAME = "gpu.aliquot.dev"
+
+GPU_CLASS = "gpu.aliquot.dev"
+FRACTION_CLASS = "fraction.aliquot.dev"
+SM_SHARING_CLASS = "sm-sharing.aliquot.dev"
+MIG_CLASS = "mig.aliquot.dev"
+
+UNHEALTHY_TAINT = "aliquot.dev/unhealthy"
+PLACEHOLDER_TAINT = "aliquot.dev/placeholder"

@@ -1,0 +1,82 @@
+"""What a prepared claim holds. This is the node's stored state, so fields are only ever added."""
+
+from enum import StrEnum
+
+import msgspec
+
+from aliquot.model.allocation import Assignment, ClaimRef
+from aliquot.model.claim_config import ComputeMode
+from aliquot.model.device import Enforcement
+
+FORMAT_VERSION = 1
+
+
+class GrantKind(StrEnum):
+    WHOLE = "whole"
+    FRACTION = "fraction"
+    MIG = "mig"
+    ADMIN = "admin"
+
+
+class MpsRole(StrEnum):
+    """What a grant needs of MPS."""
+
+    PRIVATE = "private"
+    """A v2 daemon of its own, whose default limit is the share."""
+    SHARED = "shared"
+    """The GPU's multi-user v2 daemon."""
+    NAMESPACE = "namespace"
+    """A namespace on the server of the GPU's v3 daemon."""
+    EVICTION = "eviction"
+    """Only a line to the GPU's v3 daemon, to take its memory back from a bursting neighbour."""
+
+
+class Grant(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    """One device or share of a claim, resolved against the node's hardware."""
+
+    id: str
+    """Unique on the node, and the same on every repeat of Prepare."""
+    asked: Assignment
+    kind: GrantKind
+    gpu: str
+    """The name of the physical GPU."""
+    gpu_uuid: str
+    uuid: str
+    """The MIG instance's UUID, or else the GPU's."""
+    index: int
+    minor: int
+    product_name: str
+    total_mib: int
+    memory_mib: int
+    """Reserved for the claim."""
+    limit_mib: int
+    """The most that it can allocate."""
+    compute_mode: ComputeMode = ComputeMode.TIME_SLICING
+    compute_percent: int | None = None
+    enforcement: Enforcement = Enforcement.NONE
+    mps: MpsRole | None = None
+    cgroup_limits: bool = False
+    """The hook sets the container's cgroup limit, or clears a stale one."""
+
+
+class Moment(msgspec.Struct, frozen=True, rename="camel"):
+    """A point in time. Within one boot `uptime_ns` is immune to steps of the wall clock."""
+
+    unix_ns: int
+    uptime_ns: int
+    boot_id: str
+
+
+class PreparedClaim(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    version: int = FORMAT_VERSION
+    claim: ClaimRef
+    grants: tuple[Grant, ...]
+    boot_id: str
+    driver_version: str
+    """With `boot_id`, says what the grants were resolved against."""
+    prepared: Moment
+    released: Moment | None = None
+
+    @property
+    def gpus(self) -> set[str]:
+        return {grant.gpu for grant in self.grants}

@@ -1,0 +1,1 @@
+"""The node daemon: its loops and probes."""

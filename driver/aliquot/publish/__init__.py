@@ -1,0 +1,1 @@
+"""What the node offers, and the ResourceSlices that say so."""

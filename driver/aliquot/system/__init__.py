@@ -1,0 +1,1 @@
+"""Files, locks, processes, threads and logs, as every other layer needs them."""

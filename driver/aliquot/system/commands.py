@@ -1,0 +1,48 @@
+"""Runs outside programs: never through a shell, and never without a time limit."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from aliquot.model.errors import AliquotError
+
+
+class CommandFailed(AliquotError):
+    pass
+
+
+def run(
+    argv: Sequence[str | Path], env: Mapping[str, str], timeout: float, stdin: str = "", *, check: bool = True
+) -> str:
+    """The program's stdout. Without `check`, stderr is added and the exit status ignored."""
+    program = Path(argv[0]).name
+    try:
+        process = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            process_group=0,
+        )
+    except OSError as error:
+        raise CommandFailed(f"cannot run {argv[0]}: {error.strerror}") from error
+    try:
+        out, err = process.communicate(stdin, timeout)
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        # A process stuck in the GPU driver can't be killed, so this wait is bounded too.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=1)
+        raise CommandFailed(f"{program} did not answer within {timeout:g} s") from None
+    if not check:
+        return out + err
+    if process.returncode:
+        raise CommandFailed(f"{program} exited with {process.returncode}: {(err or out).strip()[-400:]}")
+    return out

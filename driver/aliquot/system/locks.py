@@ -1,0 +1,89 @@
+"""Locks that hold between threads and between processes, and that die with their holder."""
+
+import fcntl
+import hashlib
+import os
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from aliquot.model.errors import AliquotError
+
+
+def _acquire(attempt: Callable[[], object], what: str, timeout: float) -> None:
+    deadline, pause = time.monotonic() + timeout, 0.0005
+    while True:
+        try:
+            attempt()
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise AliquotError(f"other work on {what} has not ended after {timeout:g} s") from None
+            time.sleep(pause)
+            pause = min(pause * 2, 0.02)
+        else:
+            return
+
+
+@contextmanager
+def file_lock(path: Path, what: str, timeout: float) -> Iterator[int]:
+    """Yields the locked file's descriptor."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        _acquire(lambda: fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB), what, timeout)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def keyed_lock(path: Path, key: str, what: str, timeout: float) -> Iterator[None]:
+    """Locks the one byte of `path` that `key` hashes to, so that keys leave no files behind."""
+    offset = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
+    request = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        _acquire(lambda: fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request), what, timeout)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Lease:
+    """A role that one process on the node holds until it lets go or exits."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def acquire(self) -> bool:
+        if self._descriptor is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                return False
+            self._descriptor = descriptor
+        return True
+
+    def held(self) -> bool:
+        return self._descriptor is not None
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
+
+    def taken(self) -> bool:
+        """Whether any process holds it."""
+        try:
+            with self._path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False

@@ -1,0 +1,86 @@
+"""Background work that repeats, can be woken, and backs off when it fails."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+
+import structlog
+
+from aliquot.model.errors import AliquotError
+
+log = structlog.get_logger()
+
+
+class Backoff:
+    """Doubling delays with jitter. The low cap brings a node back within seconds of an outage."""
+
+    def __init__(self, first: float = 0.2, cap: float = 3.0) -> None:
+        self._first, self._cap, self._next = first, cap, first
+
+    def next(self, error: Exception | None = None) -> float:
+        """Honours the `retry_after` of an error that has one."""
+        delay, self._next = self._next, min(self._next * 2, self._cap)
+        asked: float = getattr(error, "retry_after", 0.0)
+        return asked + delay * random.uniform(0.5, 1)
+
+    def reset(self) -> None:
+        self._next = self._first
+
+
+class Loop:
+    """Calls `step` on its own thread: at once, every `interval` seconds, and when woken."""
+
+    def __init__(self, name: str, step: Callable[[], object], interval: float | Callable[[], float]) -> None:
+        self.name = name
+        self._step = step
+        self._interval = interval
+        self._woken = threading.Event()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._last_error = ""
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self, timeout: float = 0) -> None:
+        """Waits up to `timeout` seconds for a step in progress."""
+        self._stopped.set()
+        self._woken.set()
+        if timeout and self._thread.is_alive():
+            self._thread.join(timeout)
+
+    def _run(self) -> None:
+        backoff = Backoff()
+        while not self._stopped.is_set():
+            self._woken.clear()
+            try:
+                self._step()
+            except Exception as error:
+                self._report(error)
+                self._stopped.wait(backoff.next(error))
+                continue
+            backoff.reset()
+            self._last_error = ""
+            if not self._stopped.is_set():
+                self._woken.wait(self._interval() if callable(self._interval) else self._interval)
+
+    def _report(self, error: Exception) -> None:
+        if str(error) != self._last_error:
+            self._last_error = str(error)
+            unexpected = not isinstance(error, AliquotError | OSError)
+            log.warning("will retry", loop=self.name, error=str(error), exc_info=unexpected)
+
+
+def wait_until(condition: Callable[[], object], timeout: float) -> bool:
+    """Polls, quickly at first. Says whether `condition` came true in time."""
+    deadline, pause = time.monotonic() + timeout, 0.002
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.1)
+    return True
