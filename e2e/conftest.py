@@ -1,0 +1,178 @@
+"""Fixtures that share one real cluster between tests.
+
+`@pytest.mark.flavour(NAME)` picks the cluster, and `@pytest.mark.gpus(PROFILE, **options)` the
+simulated GPUs. Tests run grouped by both, so that each cluster boots once.
+"""
+
+import contextlib
+import os
+
+import pytest
+
+from e2e.harness import FLAVOURS, Cluster, Driver, Namespace, UnsupportedHostError
+
+LOG_LINES = 25
+QUIET_LOGS = {"apiserver", "controllers", "etcd", "relay"}
+
+
+class Clusters:
+    """The one cluster that is up, replaced when a test needs another flavour."""
+
+    def __init__(self):
+        self.cluster = None
+        self.driver = None
+        self.log_starts = {}
+        self._failures = {}
+
+    def get(self, flavour):
+        if flavour in self._failures:
+            raise self._failures[flavour]
+        if not self.cluster or self.cluster.flavour != flavour:
+            self.stop()
+            try:
+                self.cluster = Cluster.start(flavour)
+            except Exception as error:
+                self._failures[flavour] = error
+                raise
+            self.driver = Driver(self.cluster)
+        return self.cluster
+
+    def stop(self):
+        if self.cluster:
+            self.cluster.stop()
+        self.cluster = self.driver = None
+
+    def logs(self):
+        return sorted(self.cluster.node.logs.glob("*.log")) if self.cluster else []
+
+
+CLUSTERS = pytest.StashKey[Clusters]()
+
+
+def flavour_of(node):
+    """A `flavour` parameter wins over the marker. Either is a name or a `Flavour`."""
+    marker = node.get_closest_marker("flavour")
+    parameters = node.callspec.params if hasattr(node, "callspec") else {}
+    chosen = parameters.get("flavour", marker.args[0] if marker else "default")
+    return FLAVOURS[chosen] if isinstance(chosen, str) else chosen
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", f"flavour(name): the cluster: {', '.join(FLAVOURS)}")
+    config.addinivalue_line("markers", "gpus(profile, **options): arguments for `driver.use`")
+    config.stash[CLUSTERS] = Clusters()
+
+
+def pytest_unconfigure(config):
+    config.stash[CLUSTERS].stop()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Tests with no cluster first; then by flavour, by file, and within a file by GPUs."""
+    seen = {flavour: position for position, flavour in enumerate(FLAVOURS.values())}
+
+    def rank(value):
+        return seen.setdefault(value, len(seen))
+
+    def order(item):
+        if "cluster" not in item.fixturenames and "module_cluster" not in item.fixturenames:
+            return (-1, 0, 0)
+        gpus = item.get_closest_marker("gpus")
+        return (rank(flavour_of(item)), rank(item.parent), rank((item.parent, repr(gpus))))
+
+    items.sort(key=order)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Add to a failure what the node's programs logged during that test."""
+    report = yield
+    clusters = item.config.stash[CLUSTERS]
+    if report.failed and clusters.cluster:
+        clusters.cluster.keep_logs = True
+        for log in clusters.logs():
+            written = log.read_bytes()[clusters.log_starts.get(log, 0) :].decode(errors="replace")
+            if written and log.stem not in QUIET_LOGS:
+                tail = [line[:400] for line in written.splitlines()[-LOG_LINES:]]
+                report.sections.append((str(log), "\n".join(tail)))
+    if call.when == "teardown":
+        clusters.log_starts = {log: log.stat().st_size for log in clusters.logs()}
+    return report
+
+
+def booted(request):
+    """The cluster that a test or a module asks for."""
+    capture = request.config.pluginmanager.getplugin("capturemanager")
+    # Shows downloads and the wait for another cluster as they happen.
+    visible = capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+    try:
+        with visible:
+            return request.config.stash[CLUSTERS].get(flavour_of(request.node))
+    except UnsupportedHostError as error:
+        if os.environ.get("CI"):
+            raise
+        return pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def module_cluster(request):
+    """For module-scoped fixtures. Every test of that module must use the module's flavour."""
+    return booted(request)
+
+
+@pytest.fixture(scope="module")
+def module_driver(request, module_cluster):
+    """For module-scoped fixtures, which call `use` or `remove` themselves."""
+    return request.config.stash[CLUSTERS].driver
+
+
+@pytest.fixture
+def flavour(request):
+    """Parametrize this to run a test on several flavours."""
+    return flavour_of(request.node)
+
+
+@pytest.fixture
+def cluster(request, flavour):
+    """The running cluster, with any component that an earlier test stopped started again."""
+    running = booted(request)
+    running.recover()
+    return running
+
+
+@pytest.fixture
+def driver(request, cluster):
+    """Aliquot on the node: running if the test is marked `gpus`, or else after `driver.use`."""
+    shared = request.config.stash[CLUSTERS].driver
+    if marker := request.node.get_closest_marker("gpus"):
+        shared.use(*marker.args, **marker.kwargs)
+    return shared
+
+
+@pytest.fixture
+def new_namespace(request, cluster, driver):
+    """Makes namespaces that are emptied after the test."""
+    made = []
+
+    def make(prefix=None, labels=None):
+        made.append(Namespace(cluster, prefix or request.node.name.removeprefix("test_"), labels))
+        return made[-1]
+
+    yield make
+    try:
+        cluster.recover()
+        driver.recover()
+        for namespace in made:
+            namespace.close()
+    except Exception:
+        # Pods that cannot be removed would fail every later test.
+        cluster.keep_logs = True
+        request.config.stash[CLUSTERS].stop()
+        raise
+
+
+@pytest.fixture
+def ns(new_namespace):
+    """A fresh namespace."""
+    return new_namespace()

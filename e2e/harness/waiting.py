@@ -1,0 +1,37 @@
+"""Waiting on conditions."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+TIMEOUT = 60.0
+
+
+def wait_for(
+    condition: Callable[[], T | None],
+    what: str,
+    timeout: float = TIMEOUT,
+    *,
+    ignoring: tuple[type[Exception], ...] = (),
+    explain: Callable[[], object] | None = None,
+) -> T:
+    """Return the first true value of `condition()`.
+
+    Exceptions in `ignoring` count as "not yet". On a timeout, `explain()` adds to the message.
+    """
+    deadline = time.monotonic() + timeout
+    pause = 0.02
+    while True:
+        error = None
+        try:
+            if value := condition():
+                return value
+        except ignoring as raised:
+            error = raised
+        if time.monotonic() > deadline:
+            detail = f"\n{explain()}" if explain else ""
+            raise TimeoutError(f"waited {timeout:g} s for {what}{detail}") from error
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.2)
