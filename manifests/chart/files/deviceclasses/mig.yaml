@@ -1,0 +1,9 @@
+# A MIG instance that already exists on the node.
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: mig.aliquot.dev
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "gpu.aliquot.dev" && device.attributes["gpu.aliquot.dev"].type == "mig"
