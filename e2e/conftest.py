@@ -9,7 +9,8 @@ import os
 
 import pytest
 
-from e2e.harness import FLAVOURS, Cluster, Driver, Namespace, UnsupportedHostError
+from e2e.harness import FLAVOURS, Cluster, Driver, Namespace, UnsupportedHostError, tools
+from e2e.harness.node import check_host
 
 LOG_LINES = 25
 QUIET_LOGS = {"apiserver", "controllers", "etcd", "relay"}
@@ -101,18 +102,33 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@contextlib.contextmanager
+def skipped_if_unsupported():
+    """In CI a machine that can't run the cluster is a failure."""
+    try:
+        yield
+    except UnsupportedHostError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
 def booted(request):
     """The cluster that a test or a module asks for."""
     capture = request.config.pluginmanager.getplugin("capturemanager")
     # Shows downloads and the wait for another cluster as they happen.
     visible = capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
-    try:
-        with visible:
-            return request.config.stash[CLUSTERS].get(flavour_of(request.node))
-    except UnsupportedHostError as error:
-        if os.environ.get("CI"):
-            raise
-        return pytest.skip(str(error))
+    with skipped_if_unsupported(), visible:
+        return request.config.stash[CLUSTERS].get(flavour_of(request.node))
+
+
+@pytest.fixture
+def no_cluster(request):
+    """For a test that starts a cluster by other means, which would wait for the shared one for ever."""
+    with skipped_if_unsupported():
+        check_host()
+        tools.node_programs()
+    request.config.stash[CLUSTERS].stop()
 
 
 @pytest.fixture(scope="module")
@@ -176,3 +192,20 @@ def new_namespace(request, cluster, driver):
 def ns(new_namespace):
     """A fresh namespace."""
     return new_namespace()
+
+
+@pytest.fixture
+def device_class(cluster):
+    """Makes DeviceClasses from a selector and config entries, and deletes them after the test."""
+    made = []
+
+    def make(name, cel, *config):
+        spec = {"selectors": [{"cel": {"expression": cel}}], "config": list(config)}
+        kind = {"apiVersion": cluster.flavour.resource_api, "kind": "DeviceClass"}
+        cluster.api.create({**kind, "metadata": {"name": name}, "spec": spec})
+        made.append(name)
+        return name
+
+    yield make
+    for name in made:
+        cluster.api.delete("DeviceClass", name)

@@ -168,6 +168,7 @@ def main() -> None:
     """Run one node from start to end."""
     folder, busybox = Path(sys.argv[1]), sys.argv[2]
     cgroups: dict[str, Path] = {}
+    rubbish = folder / "disk"
     try:
         for controllers, own in _own_cgroups().items():
             parent = _hierarchy(controllers) / own
@@ -181,14 +182,15 @@ def main() -> None:
         signal.set_wakeup_fd(wakeup)
         signal.signal(signal.SIGTERM, lambda *_: None)
         owner = [sys.stdin.fileno()] if "--attached" in sys.argv else []
-        select.select([ended, asked_to_stop, *owner], [], [])
+        if select.select([ended, asked_to_stop, *owner], [], [])[0] == owner:
+            rubbish = folder  # nobody is left to read the logs, or to remove them
         os.kill(init, signal.SIGKILL)
         _wake(next(iter(cgroups.values())))
         os.waitpid(init, 0)
     finally:
         for cgroup in cgroups.values():
             _remove_cgroup(cgroup)
-        shutil.rmtree(folder / "disk", ignore_errors=True)
+        shutil.rmtree(rubbish, ignore_errors=True)
 
 
 if __name__ == "__main__":
