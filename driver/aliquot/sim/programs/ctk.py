@@ -1,0 +1,196 @@
+"""`nvidia-ctk cdi generate` and `cdi transform root`. The output is JSON, which is also YAML."""
+# ruff: noqa: PTH
+
+import argparse
+import json
+import os
+import stat
+import sys
+import time
+from typing import Any
+
+from .state import CONTAINER_BASE, Card, State
+
+Edits = dict[str, Any]
+
+BINARIES = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server", "nvidia-smi", "gpu-alloc")
+LIBRARIES = ("libcuda", "libnvidia-ml")
+READ_ONLY = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
+WRITABLE = ["nosuid", "nodev", "rbind", "rprivate", "noexec"]
+
+
+def main(root: str, arguments: list[str]) -> None:
+    state = State(root)
+    options = _parser(state.settings()["TOOLKIT_VERSION"]).parse_args(arguments)
+    spec = Generator(state, options).spec() if options.verb == "generate" else _transform(options)
+    with open(options.output or sys.stdout.fileno(), "w", encoding="utf-8") as output:
+        json.dump(spec, output)
+
+
+def _parser(version: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nvidia-ctk", allow_abbrev=False)
+    banner = f"NVIDIA Container Toolkit CLI version {version}"
+    parser.add_argument("--version", action="version", version=banner)
+    parser.add_argument("--quiet", "--debug", action="store_true")
+    cdi = parser.add_subparsers(required=True).add_parser("cdi")
+    verbs = cdi.add_subparsers(dest="verb", required=True)
+    generate = verbs.add_parser("generate", allow_abbrev=False)
+    generate.add_argument("--mode", choices=["auto", "nvml"])
+    generate.add_argument("--format", choices=["json", "yaml"])
+    generate.add_argument("--device-name-strategy", action="append", choices=["index", "uuid"])
+    generate.add_argument("--driver-root", default="/")
+    generate.add_argument("--nvidia-cdi-hook-path", default="/usr/bin/nvidia-cdi-hook")
+    generate.add_argument("--vendor", default="nvidia.com")
+    generate.add_argument("--class", dest="kind", default="gpu")
+    generate.add_argument("--no-all-device", action="store_true")
+    for flag in ("--dev-root", "--ldconfig-path", "--output"):
+        generate.add_argument(flag)
+    for flag in ("--device-id", "--disable-hook", "--feature-flag", "--library-search-path"):
+        generate.add_argument(flag, action="extend", type=lambda text: text.split(","), default=[])
+    transform = verbs.add_parser("transform").add_subparsers(required=True).add_parser("root")
+    transform.add_argument("--from", dest="old", required=True)
+    transform.add_argument("--to", dest="new", required=True)
+    transform.add_argument("--relative-to", choices=["host"])
+    for flag in ("--input", "--output"):
+        transform.add_argument(flag)
+    return parser
+
+
+def _transform(options: argparse.Namespace) -> Edits:
+    old, new = options.old.rstrip("/") + "/", options.new.rstrip("/") + "/"
+
+    def move(entry: Edits) -> Edits:
+        if entry.get("hostPath", "").startswith(old):
+            entry["hostPath"] = new + entry["hostPath"].removeprefix(old)
+        return entry
+
+    with open(options.input or sys.stdin.fileno(), encoding="utf-8") as source:
+        spec: Edits = json.load(source, object_hook=move)
+    return spec
+
+
+def _fail(reason: str) -> SystemExit:
+    return SystemExit(f'level=error msg="failed to generate CDI spec: {reason}"')
+
+
+class Generator:
+    def __init__(self, state: State, options: argparse.Namespace) -> None:
+        self.state, self.options, self.settings = state, options, state.settings()
+        self.driver_root = options.driver_root.rstrip("/")
+        self.dev_root = (options.dev_root or options.driver_root).rstrip("/")
+        self.strategies = options.device_name_strategy or ["index", "uuid"]
+
+    def spec(self) -> Edits:
+        library = f"{self.driver_root}/usr/lib64/libnvidia-ml.so.{self.settings['VERSION']}"
+        if self.state.fault("driver-removed") is not None or not os.path.exists(library):
+            raise _fail("failed to initialize NVML: ERROR_LIBRARY_NOT_FOUND")
+        chosen = self._choose()
+        devices = [
+            {"name": names[strategy], "containerEdits": edits}
+            for names, edits in chosen
+            for strategy in self.strategies
+        ]
+        if not self.options.no_all_device:
+            devices.append({"name": "all", "containerEdits": _merge([e for _, e in chosen])})
+        return {
+            "cdiVersion": "0.5.0",
+            "kind": f"{self.options.vendor}/{self.options.kind}",
+            "devices": devices,
+            "containerEdits": self._common(),
+        }
+
+    def _choose(self) -> list[tuple[dict[str, str], Edits]]:
+        wanted = set(self.options.device_id) - {"all"}
+        chosen, known = [], set()
+        for card in sorted(self.state.cards(), key=lambda card: card.index):
+            instances = [row for row in self.state.instances() if row[0] == card.uuid]
+            offers = [(f"{card.index}:{n}", row[1], row[4:6]) for n, row in enumerate(instances)]
+            if wanted or not card.mig:
+                offers.append((str(card.index), card.uuid, []))
+            for index, uuid, capabilities in offers:
+                known |= {index, uuid}
+                if not wanted or wanted & {index, uuid}:
+                    chosen.append(({"index": index, "uuid": uuid}, self._gpu(card, capabilities)))
+        if missing := wanted - known:
+            raise _fail(f"failed to get device handle for {min(missing)}: Not Found")
+        return chosen
+
+    def _gpu(self, card: Card, capabilities: list[str]) -> Edits:
+        while self.state.fault(f"hang.{card.pci}") is not None:
+            time.sleep(0.2)
+        if self.state.fault(f"lost.{card.pci}") is not None:
+            raise _fail(f"error getting device handle for index '{card.index}': GPU is lost")
+        edits: Edits = {"deviceNodes": [self._node(f"nvidia{card.minor}")]}
+        for minor in capabilities:  # They need not exist on a host, and here they don't.
+            print(f'level=warning msg="Could not locate /dev/nvidia-caps/nvidia-cap{minor}"', file=sys.stderr)
+        if int(self.settings["BRANCH"]) >= 615 and not card.mig:
+            root = self.driver_root or "/"
+            hook = ["apply-cuda-memory-limits", "--driver-root", root, "--gpu-id", card.uuid]
+            if hooks := self._hooks("createRuntime", [hook]):
+                edits["hooks"] = hooks
+        return edits
+
+    def _node(self, name: str) -> Edits:
+        path = f"{self.dev_root}/dev/{name}"
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise _fail(f"failed to locate device node {path}") from error
+        if stat.S_ISCHR(status.st_mode):
+            major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
+        else:
+            with open(path, encoding="utf-8") as file:  # Built without root: the file says.
+                major, minor = map(int, file.read().split())
+        node = {"path": f"/dev/{name}", "hostPath": path, "major": major, "minor": minor}
+        node |= {"fileMode": stat.S_IMODE(status.st_mode), "permissions": "rwm"}
+        return {key: value for key, value in node.items() if value != 0}
+
+    def _hooks(self, stage: str, commands: list[list[str]]) -> list[Edits]:
+        return [
+            {
+                "hookName": stage,
+                "path": self.options.nvidia_cdi_hook_path,
+                "args": ["nvidia-cdi-hook", *command],
+                "env": ["NVIDIA_CTK_DEBUG=false"],
+            }
+            for command in commands
+            if not {command[0], "all"} & set(self.options.disable_hook)
+        ]
+
+    def _common(self) -> Edits:
+        version = self.settings["VERSION"]
+        files = [f"/usr/bin/{name}" for name in BINARIES]
+        files += [f"/usr/lib64/{name}.so.{version}" for name in LIBRARIES]
+        mounts = [(self.driver_root + path, path, READ_ONLY) for path in files]
+        if "disable-ipc-discoverer" not in self.options.feature_flag:
+            mounts.append((f"{self.driver_root}/tmp/nvidia-mps", "/tmp/nvidia-mps", WRITABLE))
+        mounts += [
+            (f"{self.state.root}/state", f"{CONTAINER_BASE}/state", READ_ONLY),
+            (f"{self.state.root}/live", f"{CONTAINER_BASE}/live", WRITABLE),
+            ("/proc", f"{CONTAINER_BASE}/proc", READ_ONLY),
+        ]
+        hooks = [
+            ["create-symlinks", "--link", "libcuda.so.1::/usr/lib64/libcuda.so"],
+            ["enable-cuda-compat", f"--host-driver-version={version}"],
+            ["update-ldcache", "--folder", "/usr/lib64"],
+            ["disable-device-node-modification"],
+            ["update-application-profile"],
+        ]
+        return {
+            "env": ["NVIDIA_CTK_LIBCUDA_DIR=/usr/lib64", "NVIDIA_VISIBLE_DEVICES=void"],
+            "deviceNodes": [self._node(n) for n in ("nvidia-uvm", "nvidia-uvm-tools", "nvidiactl")],
+            "hooks": self._hooks("createContainer", hooks),
+            "mounts": [
+                {"hostPath": host, "containerPath": path, "options": options}
+                for host, path, options in mounts
+            ],
+        }
+
+
+def _merge(all_edits: list[Edits]) -> Edits:
+    merged: Edits = {}
+    for edits in all_edits:
+        for key, entries in edits.items():
+            kept = merged.setdefault(key, [])
+            kept += [entry for entry in entries if entry not in kept]
+    return merged

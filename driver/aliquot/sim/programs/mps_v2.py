@@ -1,0 +1,210 @@
+"""MPS v2: one server at a time, and commands that rarely say whether they worked."""
+# ruff: noqa: PTH
+
+import os
+import time
+from collections.abc import Callable
+
+from .mps_core import Daemon, RefusedError, Reply, Request, Server, rounded_size
+from .state import State, alive
+
+MOST_DEVICES = 32
+NOT_PRIVILEGED = (
+    "Insufficient privileges for UID {}. Control deamon settings can only be modified by the "
+    "user started it or by the root user."
+)
+
+
+def leading_number(text: str) -> int | None:
+    """What C's strtol makes of the text."""
+    digits = text[: len(text) - len(text.lstrip("0123456789"))]
+    return int(digits) if digits else None
+
+
+class Limits:
+    """The daemon's defaults, or the copy that a server took when it started."""
+
+    def __init__(self, pinned: dict[int, int], percent: float) -> None:
+        self.pinned, self.percent = dict(pinned), percent
+
+    def set_pinned(self, device: str, size: str) -> None:
+        ordinal, number = leading_number(device), leading_number(size)
+        if ordinal is None or number is None:
+            self.pinned.pop(ordinal or 0, None)  # A UUID erases the limit of device 0.
+        elif ordinal < MOST_DEVICES:
+            in_gib = size.lstrip("0123456789")[:1] in ("G", "g")
+            self.pinned[ordinal] = number * 1024 if in_gib else number
+
+    def get_pinned(self, device: str) -> list[str]:
+        mib = self.pinned.get(leading_number(device) or 0)
+        return [rounded_size(mib)] if mib else []
+
+    def set_percent(self, text: str) -> None:
+        try:
+            percent = float(text)
+        except ValueError:
+            return
+        if 0 < percent <= 100:
+            self.percent = percent
+
+
+class V2(Daemon):
+    protocol = 2
+
+    def __init__(self, state: State, pipe: str, multiuser: bool) -> None:
+        super().__init__(state, pipe, multiuser)
+        self.defaults = Limits({}, 100)
+        self.defaults.set_percent(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", ""))
+        self.limits = self.defaults
+        self.server = Server(0, [])
+        self.priority = "0"
+
+    def route(self, request: Request) -> Reply:
+        return 0, [" ".join(["client", *(card.uuid for card in self.cards)])]
+
+    def attach(self, request: Request) -> Reply:
+        uid = 0 if self.multiuser else request.uid
+        # Another user waits, with no word, until the present clients have gone.
+        while self.server.pid is not None and self.server.uid != uid:
+            if not alive(request.sender):
+                return 1, []
+            if self.server.clients():
+                self.changed.wait(0.1)
+            else:
+                self.stop(self.server)
+        server = self._ensure_server(uid)
+        if not self.wait_until_started(server):
+            raise RefusedError("CUDA_ERROR_MPS_CONNECTION_FAILED (805)")
+        self.admit(server, request)
+        mib = self.limits.pinned.get(self.cards.index(self.card(request.arguments[0])))
+        return 0, [str(mib)] if mib else []
+
+    def command(self, request: Request) -> Reply:
+        name, *words = " ".join(request.arguments).split() or [""]
+        handler: Callable[..., list[str]] | None = getattr(self, f"do_{name}", None)
+        if handler is None:
+            return 0, [f'Unknown command "{name}"']
+        if name == "quit" and not self.privileged(request):
+            return 0, ["Not enough privilege to execute quit command"]
+        if not name.startswith(("get_", "ps")) and not self.privileged(request):
+            return 0, [NOT_PRIVILEGED.format(request.uid)]
+        if name.startswith("set_") and name.endswith(("_limit", "_percentage")):
+            fault = self.limit_fault()
+            if fault in ("reject", "ignore"):
+                return 0, [NOT_PRIVILEGED.format(request.uid)] if fault == "reject" else []
+        return 0, handler(*words, "", "", "")
+
+    def do_get_server_list(self, *_: str) -> list[str]:
+        return [] if self.server.pid is None else [str(self.server.pid)]
+
+    def do_start_server(self, flag: str, uid: str, *_: str) -> list[str]:
+        if flag != "-uid" or not uid.isdecimal():
+            return ["A user id (UID) is required to start a new server"]
+        self._ensure_server(0 if self.multiuser else int(uid))
+        return []
+
+    def do_get_server_status(self, pid: str, *_: str) -> list[str]:
+        return ["ACTIVE" if self._named(pid).ready else "INITIALIZING"]
+
+    def do_shutdown_server(self, pid: str, flag: str, *_: str) -> list[str]:
+        self._drain(self._named(pid), 0 if flag == "-f" else float("inf"))
+        return []
+
+    def do_get_client_list(self, pid: str, *_: str) -> list[str]:
+        return [client.pid for client in self._named(pid).clients()]
+
+    def do_get_device_client_list(self, pid: str, *_: str) -> list[str]:
+        server = self._named(pid) if pid else self.server
+        return [f"{client.card.uuid} {client.pid}" for client in server.clients()]
+
+    def do_ps(self, _flag: str, pid: str, *_: str) -> list[str]:
+        server = self._named(pid) if pid else self.server
+        if server.pid is None:
+            return ["Server not found"]
+        rows = [
+            f"{c.pid} {number} {server.pid} {c.card.uuid[:17]} {_namespace(c.pid)} {c.command()}"
+            for number, c in enumerate(server.clients(), 1)
+        ]
+        return ["PID ID SERVER DEVICE NAMESPACE COMMAND", *rows]
+
+    def do_terminate_client(self, pid: str, client_pid: str, *_: str) -> list[str]:
+        if pid != str(self.server.pid):
+            return [f"Server {pid} not found", f"Server {pid} not found!", "1"]
+        for client in self.server.clients():
+            if client.pid == client_pid:
+                self.terminate(self.server.attached, client)
+                return ["0"]
+        return ["1"]
+
+    def do_set_default_active_thread_percentage(self, percent: str, *_: str) -> list[str]:
+        self.defaults.set_percent(percent)
+        return self.do_get_default_active_thread_percentage()
+
+    def do_get_default_active_thread_percentage(self, *_: str) -> list[str]:
+        return [f"{self.defaults.percent:.1f}"]
+
+    def do_set_active_thread_percentage(self, pid: str, percent: str, *_: str) -> list[str]:
+        self._named(pid)
+        self.limits.set_percent(percent)
+        return self.do_get_active_thread_percentage(pid)
+
+    def do_get_active_thread_percentage(self, pid: str, *_: str) -> list[str]:
+        self._named(pid)
+        return [f"{self.limits.percent:.1f}"]
+
+    def do_set_default_device_pinned_mem_limit(self, device: str, size: str, *_: str) -> list[str]:
+        self.defaults.set_pinned(device, size)
+        return []
+
+    def do_get_default_device_pinned_mem_limit(self, device: str, *_: str) -> list[str]:
+        return self.defaults.get_pinned(device)
+
+    def do_set_device_pinned_mem_limit(self, pid: str, dev: str, size: str, *_: str) -> list[str]:
+        self._named(pid)
+        self.limits.set_pinned(dev, size)
+        return []
+
+    def do_get_device_pinned_mem_limit(self, pid: str, device: str, *_: str) -> list[str]:
+        self._named(pid)
+        return self.limits.get_pinned(device)
+
+    def do_set_default_client_priority(self, priority: str, *_: str) -> list[str]:
+        if priority not in ("0", "1"):
+            return ["Invalid priority value - must be 0 or 1!"]
+        self.priority = priority
+        return []
+
+    def do_get_default_client_priority(self, *_: str) -> list[str]:
+        return [self.priority]
+
+    def do_quit(self, flag: str, seconds: str, *_: str) -> list[str]:
+        self._drain(self.server, (leading_number(seconds) or 0) if flag == "-t" else float("inf"))
+        self.quitting = True
+        return []
+
+    def _ensure_server(self, uid: int) -> Server:
+        if self.server.pid is None:
+            self.server = Server(uid, [card.uuid for card in self.cards])
+            self.limits = Limits(self.defaults.pinned, self.defaults.percent)
+            self.start(self.server)
+        return self.server
+
+    def _named(self, pid: str) -> Server:
+        if not pid:
+            raise RefusedError("A server PID is required")
+        if pid != str(self.server.pid):
+            raise RefusedError(f"Server {pid} not found")
+        return self.server
+
+    def _drain(self, server: Server, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        while server.clients() and time.monotonic() < deadline:
+            self.changed.wait(0.1)
+        self.stop(server)
+
+
+def _namespace(pid: str) -> int:
+    try:
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return 0

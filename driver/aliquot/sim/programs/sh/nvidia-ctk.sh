@@ -1,0 +1,2 @@
+start
+run_python nvidia-ctk "$@"
