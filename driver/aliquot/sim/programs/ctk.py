@@ -1,5 +1,5 @@
 """`nvidia-ctk cdi generate` and `cdi transform root`. The output is JSON, which is also YAML."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH110, PTH116, PTH123
 
 import argparse
 import json

@@ -1,5 +1,5 @@
 """What the daemons of both MPS protocols have in common: servers, clients and the log."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH116, PTH120, PTH123
 
 import os
 import sys

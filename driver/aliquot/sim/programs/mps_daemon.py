@@ -1,5 +1,5 @@
 """The MPS control daemon's process: its pipe directory and its request loop."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH102, PTH108, PTH123
 
 import contextlib
 import fcntl

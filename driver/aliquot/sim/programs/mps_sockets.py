@@ -1,5 +1,5 @@
 """A daemon's sockets, and the FIFOs behind them that shell programs use (see mps-client.sh)."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH101, PTH102, PTH104, PTH106, PTH108, PTH116, PTH120, PTH123, PTH208
 
 import contextlib
 import os

@@ -1,5 +1,5 @@
 """MPS v2: one server at a time, and commands that rarely say whether they worked."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH116
 
 import os
 import time

@@ -1,5 +1,5 @@
 """MPS v3: named servers, namespaces with a socket each, and eviction."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH103, PTH123
 
 import os
 import re

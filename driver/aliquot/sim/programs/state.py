@@ -1,5 +1,5 @@
 """The files through which the simulator's programs see one simulated host."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH108, PTH123, PTH208
 
 import contextlib
 import os
