@@ -25,6 +25,7 @@ SCRIPTS = Path(sysconfig.get_path("scripts"))
 SCHEDULER_PORT = 10259
 
 _BOOT_TIMEOUT = 180
+_LESS_COLLECTING = {"GOGC": "400"}  # trades memory for a quicker start
 _NOT_UP_YET = (ApiError, requests.RequestException)
 
 
@@ -211,7 +212,7 @@ class Cluster:
         return conditions["Ready"] == "True" and not node["spec"].get("taints")
 
     def _spawn(self, name: str, command: Sequence[str]) -> None:
-        self.components[name] = self.node.spawn(name, *command)
+        self.components[name] = self.node.spawn(name, *command, env=_LESS_COLLECTING)
 
     def _until(self, ready: Callable[[], object], name: str) -> None:
         process = self.components[name]

@@ -38,6 +38,8 @@ KUBELET_SYSCTLS = {
     "vm/overcommit_memory": 1,
     "vm/panic_on_oom": 0,
 }
+# By default the whole node would get as much CPU as one busy process beside it. This is ten times that.
+_CPU_WEIGHTS = {"cpu.shares": 10_240, "cpu.weight": 1_000}
 
 _NEW_PID = 0x20000000
 _NEW_MOUNT_CGROUP_UTS_IPC_NET = 0x20000 | 0x2000000 | 0x4000000 | 0x8000000 | 0x40000000
@@ -78,6 +80,9 @@ def _create_cgroup(controllers: str, parent: Path, name: str) -> Path:
     if "cpuset" in controllers.split(","):
         for setting in ("cpuset.cpus", "cpuset.mems"):
             (cgroup / setting).write_text((parent / setting).read_text())
+    for setting, weight in _CPU_WEIGHTS.items():
+        if (cgroup / setting).exists():
+            (cgroup / setting).write_text(str(weight))
     return cgroup
 
 
