@@ -42,6 +42,7 @@ def api_server(folder: Path, flavour: Flavour) -> list[str]:
         "--enable-aggregator-routing",
         # Only the node lifecycle controller would lift the taint that new Nodes get.
         *([] if flavour.kubelet else ["--disable-admission-plugins=TaintNodesByCondition"]),
+        *flavour.api_server_flags,
     ]
 
 

@@ -19,6 +19,7 @@ class Flavour:
     version: str = "1.34.3"
     gates: tuple[str, ...] = ()
     extra_apis: tuple[str, ...] = ()
+    api_server_flags: tuple[str, ...] = ()
     resource_api: str = "resource.k8s.io/v1"
     kubelet: bool = True
 
