@@ -18,6 +18,8 @@ simulate: ""
 
 # The node configuration, described in docs/configuration.md. Running plugins take up a change by themselves.
 config: {}
+# The same as the text of a file, in place of `config`: --set-file configFile=node.yaml
+configFile: ""
 
 # The DRA driver's name. Set it once: allocated claims refer to it.
 driverName: gpu.aliquot.dev
@@ -53,7 +55,6 @@ hostPaths:
   kubeletRoot: /var/lib/kubelet
   cdi: /var/run/cdi
   run: /run/aliquot
-  simulator: /run/aliquot-sim
 
 plugin:
   port: 9410

@@ -4,6 +4,10 @@
 {{ clean (printf "%s/plugins/%s" .Values.hostPaths.kubeletRoot .Values.driverName) }}
 {{- end -}}
 
+{{- define "aliquot.simDir" -}}
+{{ clean (print .Values.hostPaths.kubeletRoot "/plugins/aliquot-sim") }}
+{{- end -}}
+
 {{/* Takes (list $ component). The chart's labels win, since the selector rests on them. */}}
 {{- define "aliquot.podMetadata" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component -}}
@@ -84,7 +88,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 - {name: ALIQUOT_LOG_LEVEL, value: {{ .Values.logLevel | quote }}}
 {{- if .Values.simulate }}
 - {name: ALIQUOT_SIMULATE, value: {{ .Values.simulate | quote }}}
-- {name: ALIQUOT_SIM_DIR, value: {{ clean .Values.hostPaths.simulator | quote }}}
+- {name: ALIQUOT_SIM_DIR, value: {{ include "aliquot.simDir" . | quote }}}
 {{- end }}
 # Where the NVIDIA runtime is the default, it must not mount a second copy of the driver.
 - {name: NVIDIA_VISIBLE_DEVICES, value: void}
@@ -100,7 +104,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 - {name: state, mountPath: {{ include "aliquot.stateDir" . | quote }}}
 - {name: run, mountPath: {{ clean .Values.hostPaths.run | quote }}}
 {{- if .Values.simulate }}
-- {name: simulator, mountPath: {{ clean .Values.hostPaths.simulator | quote }}}
+- {name: simulator, mountPath: {{ include "aliquot.simDir" . | quote }}}
 {{- end }}
 {{- end -}}
 
@@ -111,7 +115,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 - {name: state, hostPath: {path: {{ include "aliquot.stateDir" . | quote }}, type: DirectoryOrCreate}}
 - {name: run, hostPath: {path: {{ clean .Values.hostPaths.run | quote }}, type: DirectoryOrCreate}}
 {{- if .Values.simulate }}
-- {name: simulator, hostPath: {path: {{ clean .Values.hostPaths.simulator | quote }}, type: DirectoryOrCreate}}
+- {name: simulator, hostPath: {path: {{ include "aliquot.simDir" . | quote }}, type: DirectoryOrCreate}}
 {{- end }}
 {{- end -}}
 

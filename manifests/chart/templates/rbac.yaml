@@ -1,7 +1,5 @@
 {{- $name := printf "%s-plugin" (include "aliquot.fullname" .) -}}
-{{- $config := .Values.config | default dict -}}
-{{- $policies := list $config.policies -}}
-{{- range $config.overrides }}{{ $policies = append $policies (.config | default dict).policies }}{{ end -}}
+{{- $settings := regexReplaceAll "#[^\r\n]*" (.Values.configFile | default (toJson .Values.config)) "" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -44,7 +42,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  {{- if contains ":\"evict\"" (toJson $policies) }}
+  {{- if regexMatch "\\bevict\\b" $settings }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

@@ -1,0 +1,449 @@
+# The chart with its default values, for Kubernetes 1.34 or later. Written by `make generate`: do not edit.
+# No image is published yet, so replace localhost/aliquot with your own: see docs/install.md.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: aliquot
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: aliquot-critical-pods
+  namespace: "aliquot"
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  hard:
+    pods: 1M
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: ["system-node-critical"]}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: aliquot-plugin
+  namespace: "aliquot"
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: aliquot-config
+  namespace: "aliquot"
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  config.yaml: |
+    {}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: aliquot-plugin
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status]
+    verbs: [update, patch]
+  # Kubernetes 1.36 asks for this too before it takes a claim's status.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]
+    resourceNames: ["gpu.aliquot.dev"]
+    verbs: ["associated-node:update", "associated-node:patch"]
+  # For `aliquot doctor` in the pod.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: aliquot-plugin
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: aliquot-plugin}
+subjects:
+  - {kind: ServiceAccount, name: aliquot-plugin, namespace: "aliquot"}
+---
+# A running MPS daemon keeps the kernel module loaded, so this pod leaves a node while the GPU Operator has
+# nvidia.com/gpu.deploy.client at any value but "true". The plugin stays, since evicted pods need it to finish.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: aliquot-mps
+  namespace: "aliquot"
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: mps
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: aliquot
+      app.kubernetes.io/instance: "aliquot"
+      app.kubernetes.io/component: mps
+  # Replacing this pod ends the GPU work of the node's MPS tenants, so an upgrade leaves the moment to you.
+  updateStrategy:
+    type: OnDelete
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: mps
+        app.kubernetes.io/instance: aliquot
+        app.kubernetes.io/name: aliquot
+    spec:
+      automountServiceAccountToken: false
+      # MPS knows its clients by host PID, and NVML reports host PIDs.
+      hostPID: true
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        "kubernetes.io/os": "linux"
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {"key":"nvidia.com/gpu.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"DoesNotExist"}
+              - matchExpressions:
+                  - {"key":"nvidia.com/gpu.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"In","values":["true"]}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-10de.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"DoesNotExist"}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-10de.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"In","values":["true"]}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-0300_10de.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"DoesNotExist"}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-0300_10de.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"In","values":["true"]}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-0302_10de.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"DoesNotExist"}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-0302_10de.present","operator":"In","values":["true"]}
+                  - {"key":"nvidia.com/gpu.deploy.client","operator":"In","values":["true"]}
+      tolerations:
+        - operator: Exists
+      containers:
+        # No probes: the supervisor restarts a daemon by itself, and a restart of the pod would hit every tenant.
+        - name: mps
+          image: "localhost/aliquot:0.1.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          # The default path would be a file in the host's /dev.
+          terminationMessagePath: /tmp/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          args: [mps]
+          env:
+            - {name: ALIQUOT_DRIVER_NAME, value: "gpu.aliquot.dev"}
+            - {name: ALIQUOT_KUBELET_ROOT, value: "/var/lib/kubelet"}
+            - {name: ALIQUOT_RUN_DIR, value: "/run/aliquot"}
+            - {name: ALIQUOT_DRIVER_ROOT, value: "/host"}
+            - {name: ALIQUOT_HOST_DRIVER_ROOT, value: "/"}
+            - {name: ALIQUOT_LOG_LEVEL, value: "info"}
+            # Where the NVIDIA runtime is the default, it must not mount a second copy of the driver.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          resources:
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          volumeMounts:
+            # The whole root, with propagation: a driver that is installed or mounted again later must become visible.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            # A container's own /dev lacks the device nodes that are made after it starts.
+            - {name: dev, mountPath: /dev}
+            - {name: tmp, mountPath: /tmp}
+            # The kubelet and the container runtime are given paths in these, so each is mounted where the host has it.
+            - {name: state, mountPath: "/var/lib/kubelet/plugins/gpu.aliquot.dev"}
+            - {name: run, mountPath: "/run/aliquot"}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: host, hostPath: {path: /, type: Directory}}
+        - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - {name: tmp, emptyDir: {}}
+        - {name: state, hostPath: {path: "/var/lib/kubelet/plugins/gpu.aliquot.dev", type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: "/run/aliquot", type: DirectoryOrCreate}}
+        - {name: shm, hostPath: {path: "/run/aliquot/shm", type: DirectoryOrCreate}}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: aliquot-plugin
+  namespace: "aliquot"
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: plugin
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: aliquot
+      app.kubernetes.io/instance: "aliquot"
+      app.kubernetes.io/component: plugin
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 10%
+      maxUnavailable: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: plugin
+        app.kubernetes.io/instance: aliquot
+        app.kubernetes.io/name: aliquot
+    spec:
+      serviceAccountName: aliquot-plugin
+      # MPS knows its clients by host PID, and NVML reports host PIDs.
+      hostPID: true
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        "kubernetes.io/os": "linux"
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {"key":"nvidia.com/gpu.present","operator":"In","values":["true"]}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-10de.present","operator":"In","values":["true"]}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-0300_10de.present","operator":"In","values":["true"]}
+              - matchExpressions:
+                  - {"key":"feature.node.kubernetes.io/pci-0302_10de.present","operator":"In","values":["true"]}
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: plugin
+          image: "localhost/aliquot:0.1.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          # The default path would be a file in the host's /dev.
+          terminationMessagePath: /tmp/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          args: [plugin]
+          env:
+            - {name: ALIQUOT_DRIVER_NAME, value: "gpu.aliquot.dev"}
+            - {name: ALIQUOT_KUBELET_ROOT, value: "/var/lib/kubelet"}
+            - {name: ALIQUOT_RUN_DIR, value: "/run/aliquot"}
+            - {name: ALIQUOT_DRIVER_ROOT, value: "/host"}
+            - {name: ALIQUOT_HOST_DRIVER_ROOT, value: "/"}
+            - {name: ALIQUOT_LOG_LEVEL, value: "info"}
+            # Where the NVIDIA runtime is the default, it must not mount a second copy of the driver.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            - {name: ALIQUOT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: ALIQUOT_INSTANCE_ID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            - {name: ALIQUOT_CONFIG, value: /etc/aliquot/config.yaml}
+            - {name: ALIQUOT_CDI_DIR, value: "/var/run/cdi"}
+            - {name: ALIQUOT_MPS_SHM_DIR, value: "/run/aliquot/shm"}
+            - {name: ALIQUOT_HTTP_PORT, value: "9410"}
+            - {name: ALIQUOT_HOST_ROOT, value: /host}
+          ports:
+            - {name: http, containerPort: 9410}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          volumeMounts:
+            # The whole root, with propagation: a driver that is installed or mounted again later must become visible.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            # A container's own /dev lacks the device nodes that are made after it starts.
+            - {name: dev, mountPath: /dev}
+            - {name: tmp, mountPath: /tmp}
+            # The kubelet and the container runtime are given paths in these, so each is mounted where the host has it.
+            - {name: state, mountPath: "/var/lib/kubelet/plugins/gpu.aliquot.dev"}
+            - {name: run, mountPath: "/run/aliquot"}
+            - {name: registry, mountPath: "/var/lib/kubelet/plugins_registry"}
+            - {name: cdi, mountPath: "/var/run/cdi"}
+            - {name: cgroup, mountPath: /sys/fs/cgroup}
+            - {name: config, mountPath: /etc/aliquot, readOnly: true}
+      volumes:
+        - {name: host, hostPath: {path: /, type: Directory}}
+        - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - {name: tmp, emptyDir: {}}
+        - {name: state, hostPath: {path: "/var/lib/kubelet/plugins/gpu.aliquot.dev", type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: "/run/aliquot", type: DirectoryOrCreate}}
+        # Never created here, so that a wrong kubeletRoot shows as a pod event and not as a plugin that nobody calls.
+        - {name: registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}}
+        - {name: cdi, hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: config, configMap: {name: aliquot-config}}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: fraction.aliquot.dev
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+  - cel:
+      expression: device.driver == "gpu.aliquot.dev" && device.attributes["gpu.aliquot.dev"].fractions
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: gpu.aliquot.dev
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+  - cel:
+      expression: device.driver == "gpu.aliquot.dev" && device.attributes["gpu.aliquot.dev"].type
+        == "gpu"
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: mig.aliquot.dev
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+  - cel:
+      expression: device.driver == "gpu.aliquot.dev" && device.attributes["gpu.aliquot.dev"].type
+        == "mig"
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: sm-sharing.aliquot.dev
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  config:
+  - opaque:
+      driver: gpu.aliquot.dev
+      parameters:
+        apiVersion: aliquot.dev/v1alpha1
+        computeMode: sm-sharing
+        kind: GpuConfig
+  selectors:
+  - cel:
+      expression: device.driver == "gpu.aliquot.dev" && device.attributes["gpu.aliquot.dev"].smSharing
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: aliquot-own-node
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices, resourceclaims/status]
+  matchConditions:
+    - name: plugin
+      expression: 'request.userInfo.username == "system:serviceaccount:aliquot:aliquot-plugin"'
+  variables:
+    - name: node
+      expression: 'request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")'
+    - name: driver
+      expression: '"gpu.aliquot.dev"'
+    - name: isSlice
+      expression: 'request.resource.resource == "resourceslices"'
+    - name: before
+      expression: 'dyn(oldObject != null ? oldObject : object)'
+    - name: after
+      expression: 'dyn(object != null ? object : oldObject)'
+  validations:
+    - expression: 'variables.node != ""'
+      message: the plugin's token names no node; only a pod's own token does
+      reason: Forbidden
+    # These fields are immutable, so the stored slice speaks for the new one.
+    - expression: >-
+        !variables.isSlice || (variables.before.spec.driver == variables.driver
+        && variables.before.spec.?nodeName.orValue("") == variables.node
+        && variables.before.spec.pool.name == variables.node)
+      messageExpression: '"the plugin on " + variables.node + " may write only its own ResourceSlices"'
+      reason: Forbidden
+    - expression: >-
+        variables.isSlice || (variables.before.status.?allocation.devices.results.orValue([])
+        .exists(result, result.driver == variables.driver && result.pool == variables.node)
+        && variables.after.status.?allocation == variables.before.status.?allocation
+        && variables.after.status.?reservedFor == variables.before.status.?reservedFor)
+      messageExpression: >-
+        "the plugin on " + variables.node + " may write only status.devices, of claims that hold its own devices"
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: aliquot-own-node
+  labels:
+    app.kubernetes.io/name: aliquot
+    app.kubernetes.io/instance: "aliquot"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: aliquot-own-node
+  validationActions: [Deny]

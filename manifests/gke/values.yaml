@@ -1,0 +1,7 @@
+# Container-Optimized OS. On Ubuntu nodes it is /opt/nvidia.
+driverRoot: /home/kubernetes/bin/nvidia
+
+# Only the pools that GKE's own device plugin stays out of.
+nodeSelector:
+  gke-no-default-nvidia-gpu-device-plugin: "true"
+  nvidia.com/gpu.present: "true"
