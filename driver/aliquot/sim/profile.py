@@ -78,8 +78,8 @@ def _machine(document: object, driver: str | None) -> Machine:
     )
 
 
-def _merge(base: list[dict[str, Any]], top: dict[str, Any]) -> dict[int, dict[str, Any]]:
-    """The fields of each GPU that is present, by its position in the list."""
+def _merge(base: list[dict[str, Any]], top: dict[str, Any]) -> list[dict[str, Any]]:
+    """The fields of each GPU: the base's, then those for all, then its own."""
     common = fields.mapping(top.get("allGpus", {}), "allGpus", GPU_KEYS)
     listed = fields.items(top.get("gpus", []), "gpus", "[{model: l4}]")
     own = [fields.mapping({} if item is None else item, path, GPU_KEYS) for item, path in listed]
@@ -87,13 +87,15 @@ def _merge(base: list[dict[str, Any]], top: dict[str, Any]) -> dict[int, dict[st
     if not 1 <= count <= MOST_GPUS:
         raise AliquotError(f"gpus: list 1 to {MOST_GPUS} GPUs, or name a `base` profile")
     base, own = (each + [{}] * (count - len(each)) for each in (base, own))
-    merged = {position: base[position] | common | own[position] for position in range(count)}
-    return {
-        n: gpu for n, gpu in merged.items() if fields.boolean(gpu.get("present", True), f"gpus[{n}].present")
+    return [base[position] | common | own[position] for position in range(count)]
+
+
+def _gpus(merged: list[dict[str, Any]], nvlinks: object) -> tuple[Gpu, ...]:
+    listed = {
+        n: gpu
+        for n, gpu in enumerate(merged)
+        if fields.boolean(gpu.get("present", True), f"gpus[{n}].present")
     }
-
-
-def _gpus(listed: dict[int, dict[str, Any]], nvlinks: object) -> tuple[Gpu, ...]:
     addresses = {position: _address(gpu, position) for position, gpu in listed.items()}
     links: dict[int, list[str]] = {position: [] for position in listed}
     for link, path in fields.items(nvlinks, "nvlinks", "[[0, 1, 4]]"):
@@ -101,7 +103,7 @@ def _gpus(listed: dict[int, dict[str, Any]], nvlinks: object) -> tuple[Gpu, ...]
             raise fields.invalid(
                 path, link, "two positions in `gpus` and a number of links, such as [0, 1, 4]"
             )
-        a, b = (fields.integer(end, path, 0, MOST_GPUS - 1) for end in link[:2])
+        a, b = (fields.integer(end, path, 0, len(merged) - 1) for end in link[:2])
         count = fields.integer(link[2], path, 1, MOST_LINKS)
         if a in listed and b in listed:
             links[a] += [addresses[b]] * count

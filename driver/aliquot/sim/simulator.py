@@ -47,6 +47,11 @@ class Simulator:
     def xid(self, gpu: GpuName, code: int, *, instance: int | None = None, reset: bool = True) -> None:
         """With `reset`, an Xid that is not an application's fault has the GPU ask for a reset."""
         found = self.gpu(gpu)
+        known = [each.id for each in found.instances or ()]
+        if instance is not None and not known:
+            raise AliquotError(f"GPU {gpu} has no MIG instances; leave out the instance")
+        if instance is not None and instance not in known:
+            raise fields.invalid("instance", instance, f"one of {', '.join(map(str, known))}")
         if reset and code not in APPLICATION_XIDS:
             self._set(f"reset.{found.pci}", pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET)
         if code == XID_REMAP_FAILED:
@@ -136,10 +141,13 @@ class Simulator:
         """Lists a PID as holding memory until it exits, past every limit, without running gpu-alloc.
 
         `kind` is direct, client (of MPS), server or graphics. A PID that does not exist stays until removed.
+        A second call for the same PID and kind changes its size.
         """
-        self._ledger(gpu).joinpath(f"{pid}.{state.start_time(pid) or 0}.{kind}.{mib}.-.{busy}").write_text(
-            "/\n"
-        )
+        ledger = self._ledger(gpu)
+        entry = ledger / f"{pid}.{state.start_time(pid) or 0}.{kind}.{mib}.-.{busy}"
+        for earlier in ledger.glob(f"{pid}.*.{kind}.*"):
+            earlier.rename(entry)
+        entry.write_text("/\n")
 
     def remove_process(self, gpu: GpuName, pid: int) -> None:
         for entry in self._ledger(gpu).glob(f"{pid}.*"):

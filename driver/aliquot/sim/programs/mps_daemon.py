@@ -6,6 +6,7 @@ import fcntl
 import os
 import select
 import signal
+import socket
 import stat
 import sys
 import threading
@@ -42,7 +43,7 @@ def main(root: str, arguments: list[str]) -> None:
     elif protocol == "3" and "v3ExitsOnEndOfInput" in daemon.quirks:
         threading.Thread(target=_exit_at_end_of_input, daemon=True).start()
     daemon.log(f"Starting control daemon using socket {pipe}/control")
-    daemon.log(f"To connect CUDA applications to this daemon, set CUDA_MPS_PIPE_DIRECTORY={pipe}")
+    daemon.log(f"To connect CUDA applications to this daemon, set env CUDA_MPS_PIPE_DIRECTORY={pipe}")
     _serve(daemon, sockets)
 
 
@@ -101,7 +102,10 @@ def _log_to_file() -> None:
         os.close(os.open(f"{directory}/server.log", flags, 0o644))
         log = os.open(f"{directory}/control.log", flags, 0o644)
     except OSError:
-        print(f"Warning: Failed writing log files to directory [{directory}].", flush=True)
+        print(
+            f"Warning: Failed writing log files to directory [{directory}]. No logs will be available.",
+            flush=True,
+        )
         log = os.open(os.devnull, os.O_WRONLY)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
@@ -120,7 +124,8 @@ def _serve(daemon: Daemon, sockets: Sockets) -> None:
     while True:
         for descriptor, _ in sockets.poller.poll():
             if descriptor != sockets.requests:
-                sockets.turn_away(descriptor)
+                if connection := sockets.accept(descriptor):
+                    threading.Thread(target=_await_greeting, args=(daemon, connection), daemon=True).start()
                 continue
             *lines, pending = (pending + os.read(descriptor, select.PIPE_BUF)).split(b"\n")
             for line in lines:
@@ -128,6 +133,12 @@ def _serve(daemon: Daemon, sockets: Sockets) -> None:
                     os.kill(os.getpid(), signal.SIGKILL)
                 text = line.decode(errors="replace")
                 threading.Thread(target=_answer, args=(daemon, text), daemon=True).start()
+
+
+def _await_greeting(daemon: Daemon, connection: socket.socket) -> None:
+    """Like the real daemon, serve nobody else until a new connection speaks or closes."""
+    with daemon.changed, connection, contextlib.suppress(OSError):
+        connection.recv(1)
 
 
 def _answer(daemon: Daemon, line: str) -> None:

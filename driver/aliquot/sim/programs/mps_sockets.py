@@ -49,12 +49,12 @@ class Sockets:
             os.unlink(path)
             os.rmdir(os.path.dirname(path))
 
-    def turn_away(self, descriptor: int) -> None:
-        """Accept and close: a connection shows that the daemon lives, and no more."""
+    def accept(self, descriptor: int) -> socket.socket | None:
         for listener, _ in list(self._bound.values()):
             if listener.fileno() == descriptor:
                 with contextlib.suppress(OSError):
-                    listener.accept()[0].close()
+                    return listener.accept()[0]
+        return None
 
 
 def _open_fifo(path: str) -> int:

@@ -17,8 +17,8 @@ NOT_PRIVILEGED = (
 
 def leading_number(text: str) -> int | None:
     """What C's strtol makes of the text."""
-    digits = text[: len(text) - len(text.lstrip("0123456789"))]
-    return int(digits) if digits else None
+    digits = text[: len(text) - len(text.removeprefix("-").lstrip("0123456789"))]
+    return int(digits) if digits.removeprefix("-") else None
 
 
 class Limits:
@@ -31,9 +31,9 @@ class Limits:
         ordinal, number = leading_number(device), leading_number(size)
         if ordinal is None or number is None:
             self.pinned.pop(ordinal or 0, None)  # A UUID erases the limit of device 0.
-        elif ordinal < MOST_DEVICES:
-            in_gib = size.lstrip("0123456789")[:1] in ("G", "g")
-            self.pinned[ordinal] = number * 1024 if in_gib else number
+        elif 0 <= ordinal < MOST_DEVICES:
+            in_gib = size.lstrip("-0123456789")[:1] in ("G", "g")
+            self.pinned[ordinal] = (number * 1024 if in_gib else number) % (1 << 44)  # Unsigned 64-bit bytes.
 
     def get_pinned(self, device: str) -> list[str]:
         mib = self.pinned.get(leading_number(device) or 0)
@@ -41,7 +41,7 @@ class Limits:
 
     def set_percent(self, text: str) -> None:
         try:
-            percent = float(text)
+            percent = float(text[: len(text) - len(text.lstrip("0123456789."))])
         except ValueError:
             return
         if 0 < percent <= 100:
@@ -80,7 +80,11 @@ class V2(Daemon):
         return 0, [str(mib)] if mib else []
 
     def command(self, request: Request) -> Reply:
-        name, *words = " ".join(request.arguments).split() or [""]
+        line = " ".join(request.arguments)
+        # The real log grows this fast, and a daemon whose output nobody drains stops answering.
+        for text in ("Accepting connection...", "NEW UI", f"Cmd:{line}", "UI closed"):
+            self.log(text)
+        name, *words = line.split() or [""]
         handler: Callable[..., list[str]] | None = getattr(self, f"do_{name}", None)
         if handler is None:
             return 0, [f'Unknown command "{name}"']
@@ -92,7 +96,8 @@ class V2(Daemon):
             fault = self.limit_fault()
             if fault in ("reject", "ignore"):
                 return 0, [NOT_PRIVILEGED.format(request.uid)] if fault == "reject" else []
-        return 0, handler(*words, "", "", "")
+        lines = handler(*words, "", "", "")
+        return self.exit_status if self.quitting else 0, lines
 
     def do_get_server_list(self, *_: str) -> list[str]:
         return [] if self.server.pid is None else [str(self.server.pid)]
@@ -104,6 +109,8 @@ class V2(Daemon):
         return []
 
     def do_get_server_status(self, pid: str, *_: str) -> list[str]:
+        if leading_number(pid) is None:
+            return ["A server PID is required"]
         return ["ACTIVE" if self._named(pid).ready else "INITIALIZING"]
 
     def do_shutdown_server(self, pid: str, flag: str, *_: str) -> list[str]:
@@ -118,7 +125,9 @@ class V2(Daemon):
         return [f"{client.card.uuid} {client.pid}" for client in server.clients()]
 
     def do_ps(self, _flag: str, pid: str, *_: str) -> list[str]:
-        server = self._named(pid) if pid else self.server
+        server = self.server
+        if pid and pid != str(server.pid):
+            return [_not_found(pid), _not_found(pid), ""]
         if server.pid is None:
             return ["Server not found"]
         rows = [
@@ -129,7 +138,7 @@ class V2(Daemon):
 
     def do_terminate_client(self, pid: str, client_pid: str, *_: str) -> list[str]:
         if pid != str(self.server.pid):
-            return [f"Server {pid} not found", f"Server {pid} not found!", "1"]
+            return [_not_found(pid), f"{_not_found(pid)}!", "1"]
         for client in self.server.clients():
             if client.pid == client_pid:
                 self.terminate(self.server.attached, client)
@@ -169,9 +178,10 @@ class V2(Daemon):
         return self.limits.get_pinned(device)
 
     def do_set_default_client_priority(self, priority: str, *_: str) -> list[str]:
-        if priority not in ("0", "1"):
+        number = leading_number(priority) or 0
+        if number not in (0, 1):
             return ["Invalid priority value - must be 0 or 1!"]
-        self.priority = priority
+        self.priority = str(number)
         return []
 
     def do_get_default_client_priority(self, *_: str) -> list[str]:
@@ -190,10 +200,8 @@ class V2(Daemon):
         return self.server
 
     def _named(self, pid: str) -> Server:
-        if not pid:
-            raise RefusedError("A server PID is required")
         if pid != str(self.server.pid):
-            raise RefusedError(f"Server {pid} not found")
+            raise RefusedError(_not_found(pid))
         return self.server
 
     def _drain(self, server: Server, patience: float) -> None:
@@ -201,6 +209,10 @@ class V2(Daemon):
         while server.clients() and time.monotonic() < deadline:
             self.changed.wait(0.1)
         self.stop(server)
+
+
+def _not_found(pid: str) -> str:
+    return f"Server {leading_number(pid) or 0} not found"
 
 
 def _namespace(pid: str) -> int:

@@ -5,8 +5,7 @@ help() {
 		echo 'Usage: nvidia-cuda-mps-control -p 3 [-d|-f] [-m] [-a FILE] [-q] [COMMAND]'
 		echo 'Commands: server, namespace, client, device, feature'
 	else
-		echo 'Usage: nvidia-cuda-mps-control [-d|-f]'
-		echo 'Commands, on standard input: get_server_list, start_server, quit and others'
+		echo 'Simulated CUDA MPS Control. Like the real one, it lists no flags here.'
 	fi
 }
 
@@ -31,7 +30,7 @@ MODE='' WANTED=2 USERS=single CONFIG='' HELP=''
 while [ $# -gt 0 ]; do
 	case $BRANCH:$1 in
 	*:-f | *:-d) MODE=$1 ;;
-	*:-h) HELP=1 ;;
+	*:-h | *:--help) HELP=1 ;;
 	550:-*) unknown_flag && break ;;
 	*:-multiuser-server | 615:-m | 615:--multiuser) USERS=multi ;;
 	*:-v) echo "CUDA MPS Control binary version: $CUDA_VERSION" && exit 0 ;;
@@ -62,10 +61,10 @@ if [ "$PROTOCOL" = 3 ]; then
 	show_answer
 	exit 0
 fi
-# Whatever v2 makes of a command, the exit status is 0.
+# Whatever v2 makes of a command, the exit status is 0. Only `quit` may pass on the daemon's.
 while read -r line || [ -n "$line" ]; do
 	mps_ask command "$line" || no_daemon
 	show_answer
-	case $line in quit*) break ;; esac
+	case $line in quit | 'quit '*) exit "$STATUS" ;; esac
 done
 exit 0
