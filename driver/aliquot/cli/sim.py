@@ -24,6 +24,7 @@ Folder = Annotated[
 ]
 Gpu = Annotated[str, typer.Argument(help="An index, a UUID or a PCI address.")]
 AnyGpu = Annotated[str | None, typer.Argument(help="An index, a UUID or a PCI address. Without it, all.")]
+Pipe = Annotated[str, typer.Option(help="Only daemons whose pipe directory contains this text.")]
 Off = Annotated[bool, typer.Option("--off", help="End the fault.")]
 Seconds = Annotated[float, typer.Option(min=0, max=3600, help="How long a slow command takes.")]
 
@@ -99,17 +100,17 @@ def restore_driver(spec: Spec, folder: Folder = DEFAULT_DIRECTORY) -> None:
 
 
 @app.command()
-def kill_mps(
-    spec: Spec,
-    gpu: AnyGpu = None,
-    folder: Folder = DEFAULT_DIRECTORY,
-    pipe: Annotated[str, typer.Option(help="Only daemons whose pipe directory contains this text.")] = "",
-) -> None:
+def kill_mps(spec: Spec, gpu: AnyGpu = None, folder: Folder = DEFAULT_DIRECTORY, pipe: Pipe = "") -> None:
     """Kill MPS daemons with SIGKILL, and print their PIDs."""
-    pids = control(spec, folder).kill_mps(gpu, pipe=pipe)
-    if not pids:
-        raise AliquotError("no MPS daemon matches; `aliquot sim status` lists them")
-    typer.echo("\n".join(map(str, pids)))
+    _show_daemons(control(spec, folder).kill_mps(gpu, pipe=pipe))
+
+
+@app.command()
+def crash_servers(
+    spec: Spec, gpu: AnyGpu = None, folder: Folder = DEFAULT_DIRECTORY, pipe: Pipe = ""
+) -> None:
+    """Kill the servers of MPS daemons with SIGKILL, and print the daemons' PIDs."""
+    _show_daemons(control(spec, folder).crash_servers(gpu, pipe=pipe))
 
 
 @app.command()
@@ -171,6 +172,12 @@ def reboot(
 ) -> None:
     """Change the boot ID, end MPS daemons and GPU processes, and clear limits and GPU faults."""
     control(spec, folder).reboot(new_uuids=new_uuids, shuffle=shuffle)
+
+
+def _show_daemons(pids: list[int]) -> None:
+    if not pids:
+        raise AliquotError("no MPS daemon matches; `aliquot sim status` lists them")
+    typer.echo("\n".join(map(str, pids)))
 
 
 def _describe(report: dict[str, Any]) -> list[str]:

@@ -100,20 +100,17 @@ class Simulator:
 
     def kill_mps(self, gpu: GpuName | None = None, *, pipe: str = "") -> list[int]:
         """SIGKILLs the daemons of that GPU whose pipe directory contains `pipe`. Returns their PIDs."""
-        uuid = None if gpu is None else self.gpu(gpu).uuid
-        doomed = {
-            fifo: daemon["pid"]
-            for fifo, daemon in self._daemons().items()
-            if pipe in daemon["pipeDirectory"] and (uuid is None or {uuid, "all"} & set(daemon["gpus"]))
-        }
-        for fifo in doomed:
-            state.send(fifo, "die\n")
+        doomed = self._tell_daemons("die", gpu, pipe)
         deadline = time.monotonic() + 10
         while any(state.send(fifo, "") for fifo in doomed):
             if time.monotonic() > deadline:
                 raise AliquotError("an MPS daemon is stopped or stuck; send it SIGCONT or SIGKILL")
             time.sleep(0.01)
         return sorted(doomed.values())
+
+    def crash_servers(self, gpu: GpuName | None = None, *, pipe: str = "") -> list[int]:
+        """Has those daemons SIGKILL their servers, a moment later. Returns the daemons' PIDs."""
+        return sorted(self._tell_daemons("crash", gpu, pipe).values())
 
     def servers_exit(self, on: bool = True) -> None:
         """Every MPS server that starts from now on exits at once, with status 1."""
@@ -215,6 +212,17 @@ class Simulator:
                     "gpus": gpus,
                 }
         return daemons
+
+    def _tell_daemons(self, word: str, gpu: GpuName | None, pipe: str) -> dict[str, int]:
+        uuid = None if gpu is None else self.gpu(gpu).uuid
+        chosen = {
+            fifo: daemon["pid"]
+            for fifo, daemon in self._daemons().items()
+            if pipe in daemon["pipeDirectory"] and (uuid is None or {uuid, "all"} & set(daemon["gpus"]))
+        }
+        for fifo in chosen:
+            state.send(fifo, f"{word}\n")
+        return chosen
 
     def _ledger(self, gpu: GpuName) -> Path:
         return Path(self.tree.state.ledger(self.gpu(gpu).pci))

@@ -69,7 +69,7 @@ def test_a_missed_pipe_or_a_dead_daemon_runs_uncapped(node):
     node.until(lambda: node.processes(1) == [])
 
 
-def test_terminating_a_client_spares_the_other_and_killing_the_server_does_not(node):
+def test_terminating_a_client_spares_the_other_and_a_crash_of_the_server_does_not(node):
     first, second = (node.hold(100, env=node.on_mps) for _ in range(2))
     [server] = node.v2("get_server_list")
 
@@ -77,7 +77,7 @@ def test_terminating_a_client_spares_the_other_and_killing_the_server_does_not(n
     assert (first.wait(), second.poll()) == (5, None)
     assert "(810)" in first.stderr.read()
 
-    node.v2(f"shutdown_server {server} -f")
+    assert node.sim.crash_servers(1) == [node.process.pid]
     assert second.wait() == 5
     assert "(806)" in second.stderr.read()
 

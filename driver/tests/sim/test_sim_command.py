@@ -56,7 +56,7 @@ def test_status_and_kill_mps(node):
 
     assert f"PID {holder.pid} (direct): 1000 MiB" in text
     assert f"MPS v2 daemon {daemon.pid} at {node.pipe}" in text
-    assert sim(node, "kill-mps") == f"{daemon.pid}\n"
+    assert sim(node, "crash-servers") == sim(node, "kill-mps") == f"{daemon.pid}\n"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 # ruff: noqa: PTH116, PTH120, PTH123
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -69,6 +70,7 @@ class Daemon:
         self.cards = _visible(state.cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
         self.exit_status = 0
         self.quitting = False
+        self._server_pids: set[int] = set()
 
     def command(self, request: Request) -> Reply:
         raise NotImplementedError
@@ -122,6 +124,7 @@ class Daemon:
             os.close(its_input)
             os.close(its_output)
         server.pid, server.lifeline = pid, lifeline
+        self._server_pids.add(pid)
         self.log(f"Starting new server {pid} for user {server.uid}")
         threading.Thread(target=self._watch, args=(server, pid, output), daemon=True).start()
 
@@ -129,8 +132,15 @@ class Daemon:
         self.changed.wait_for(lambda: server.ready or server.pid is None)
         return server.ready
 
-    def stop(self, server: Server) -> None:
+    def crash_servers(self) -> None:
+        with self.changed:
+            for pid in self._server_pids:
+                os.kill(pid, signal.SIGKILL)
+
+    def stop(self, server: Server, *, force: bool = True) -> None:
         pid = server.pid
+        if pid is not None:
+            self.log(f"{'Force' if force else 'Try'} shutting down server {pid}")
         self._release(server)
         self.changed.wait_for(lambda: pid is None or server.pid != pid)
 
@@ -157,9 +167,11 @@ class Daemon:
         with self.changed:
             server.ready = ready and server.lifeline is not None
             self.changed.notify_all()
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         with self.changed:
-            self.log(f"Server {pid} exited with status {abs(status)}")
+            self._server_pids.remove(pid)
+            status = os.WEXITSTATUS(os.waitpid(pid, 0)[1])  # As in the real log, death by a signal is 0.
+            self.log(f"Server {pid} exited with status {status}")
             self.exit_status = 1 if status else self.exit_status
             self._release(server)
             server.pid = None

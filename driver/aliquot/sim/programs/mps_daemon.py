@@ -131,6 +131,9 @@ def _serve(daemon: Daemon, sockets: Sockets) -> None:
             for line in lines:
                 if line == b"die":
                     os.kill(os.getpid(), signal.SIGKILL)
+                if line == b"crash":
+                    threading.Thread(target=daemon.crash_servers, daemon=True).start()
+                    continue
                 text = line.decode(errors="replace")
                 threading.Thread(target=_answer, args=(daemon, text), daemon=True).start()
 

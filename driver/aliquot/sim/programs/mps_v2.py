@@ -71,7 +71,7 @@ class V2(Daemon):
             if self.server.clients():
                 self.changed.wait(0.1)
             else:
-                self.stop(self.server)
+                self.stop(self.server, force=False)
         server = self._ensure_server(uid)
         if not self.wait_until_started(server):
             raise RefusedError("CUDA_ERROR_MPS_CONNECTION_FAILED (805)")
@@ -208,7 +208,7 @@ class V2(Daemon):
         deadline = time.monotonic() + patience
         while server.clients() and time.monotonic() < deadline:
             self.changed.wait(0.1)
-        self.stop(server)
+        self.stop(server, force=time.monotonic() >= deadline)
 
 
 def _not_found(pid: str) -> str:
