@@ -16,7 +16,7 @@ CHART = REPOSITORY / "manifests/chart"
 MANIFEST = REPOSITORY / "manifests/aliquot.yaml"
 RELEASE = NAMESPACE = "aliquot"
 
-_CLASS_COPIES = CHART / "files/deviceclasses"
+_COPIED = (REPOSITORY / "deviceclasses", REPOSITORY / "manifests/monitoring")
 _HEADER = f"""\
 # The chart with its default values, for Kubernetes 1.34 or later. Written by `make generate`: do not edit.
 # No image is published yet, so replace localhost/aliquot with your own: see docs/install.md.
@@ -55,10 +55,10 @@ def objects(text: str) -> list[dict[str, Any]]:
     return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
 
 
-def _class_copies() -> dict[Path, str]:
+def _copies() -> dict[Path, str]:
     """Helm packs no file from outside a chart."""
-    originals = sorted((REPOSITORY / "deviceclasses").glob("*.yaml"))
-    return {_CLASS_COPIES / path.name: path.read_text() for path in originals}
+    originals = (path for folder in _COPIED for path in folder.glob("*") if path.suffix in (".yaml", ".json"))
+    return {CHART / "files" / path.parent.name / path.name: path.read_text() for path in originals}
 
 
 def _manifest() -> str:
@@ -71,16 +71,17 @@ def _manifest() -> str:
 
 
 def generate() -> None:
-    for copy in _CLASS_COPIES.glob("*"):
+    for copy in CHART.glob("files/*/*"):
         copy.unlink()
-    for path, text in _class_copies().items():
+    for path, text in _copies().items():
+        path.parent.mkdir(exist_ok=True)
         path.write_text(text)
     MANIFEST.write_text(_manifest())
 
 
 def stale() -> list[Path]:
-    wanted = {**_class_copies(), MANIFEST: _manifest()}
-    found = {path: path.read_text() for path in (*_CLASS_COPIES.glob("*"), MANIFEST) if path.exists()}
+    wanted = {**_copies(), MANIFEST: _manifest()}
+    found = {path: path.read_text() for path in (*CHART.glob("files/*/*"), MANIFEST) if path.exists()}
     return sorted(path for path in wanted.keys() | found.keys() if wanted.get(path) != found.get(path))
 
 

@@ -5,6 +5,7 @@ Container Toolkit is absent: its two files are scripts that fail, so this image 
 """
 
 import fcntl
+import functools
 import hashlib
 import io
 import json
@@ -176,6 +177,7 @@ def _build(store: _Store, archive: Path) -> None:
     partial.rename(archive)
 
 
+@functools.cache
 def build() -> Path:
     """An archive of the present source as TAG and NEXT_TAG, built again only when that has changed."""
     python = tools.cached("python-base", [tools.DEBIAN_13], _debootstrap) / "root"

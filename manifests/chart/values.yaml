@@ -93,6 +93,7 @@ monitoring:
   # These two need the Prometheus Operator's resource types.
   podMonitor:
     enabled: false
+    interval: 30s
   rules:
     enabled: false
   # A ConfigMap for Grafana's dashboard sidecar.
