@@ -1,20 +1,25 @@
 """Everything through which Aliquot reaches the machine. The simulator replaces this and nothing else."""
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aliquot.hardware.driver_root import DriverRoot
 
-def _import_pynvml() -> Any:
+
+def load_pynvml(driver_root: Path = Path("/")) -> Any:
     import pynvml
 
+    # pynvml opens the library by its bare name, which finds one that is already loaded.
+    ctypes.CDLL(str(DriverRoot(driver_root, driver_root).nvml_library()))
     return pynvml
 
 
 @dataclass(frozen=True)
 class Host:
-    load_nvml: Callable[[], Any] = _import_pynvml
+    load_nvml: Callable[[], Any] = load_pynvml
     driver_root: Path = Path("/")
     """The NVIDIA driver's files, as this process sees them."""
     host_driver_root: Path = Path("/")
@@ -28,6 +33,10 @@ class Host:
     boot_id_file: Path = Path("/proc/sys/kernel/random/boot_id")
     toolkit_dir: Path | None = None
     """Holds `nvidia-ctk` and `nvidia-cdi-hook`. Without it they are looked up on PATH."""
+
+    @property
+    def driver(self) -> DriverRoot:
+        return DriverRoot(self.driver_root, self.host_driver_root)
 
     def boot_id(self) -> str:
         return self.boot_id_file.read_text().strip()

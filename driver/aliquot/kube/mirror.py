@@ -28,6 +28,8 @@ class Mirror:
         """By UID. Replaced and never changed in place, so readers need no lock."""
         self.synced = False
         """False before the first list, and while the watch is down and `items` may be stale."""
+        self.lists = 0
+        """Counts full lists. Each but the first may follow a restart or an upgrade of the server."""
         self.loop = Loop(name, self._follow, interval=0.2)
 
     def _follow(self) -> None:
@@ -54,6 +56,7 @@ class Mirror:
             items |= {item["metadata"]["uid"]: self._trim(item) for item in page["items"] or ()}
             version = page["metadata"]["resourceVersion"]
         self.items, self.synced = items, True
+        self.lists += 1
         self._on_change()
         return version
 

@@ -13,6 +13,14 @@ _STATIC_POD_UID = "kubernetes.io/config.mirror"
 
 
 @dataclass(frozen=True)
+class Container:
+    id: str
+    """As in its cgroup's name."""
+    requests: tuple[tuple[str, str], ...] = ()
+    """The name of each ResourceClaim that it uses, and the request, or "" for all."""
+
+
+@dataclass(frozen=True)
 class Pod:
     namespace: str
     name: str
@@ -26,6 +34,8 @@ class Pod:
     deleting: bool = False
     cgroup_uid: str = ""
     """The UID in its cgroup's name. It differs from `uid` for a static pod."""
+    containers: tuple[Container, ...] = ()
+    """Those that the kubelet has reported as created."""
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -58,6 +68,27 @@ def from_json(pod: Json) -> Pod:
         phase=pod.get("status", {}).get("phase", ""),
         deleting="deletionTimestamp" in metadata,
         cgroup_uid=metadata.get("annotations", {}).get(_STATIC_POD_UID, metadata["uid"]),
+        containers=_containers(pod["spec"], pod.get("status", {})),
+    )
+
+
+def _containers(spec: Json, status: Json) -> tuple[Container, ...]:
+    entries = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]
+    claims = {entry["name"]: entry.get("resourceClaimName", "") for entry in entries}
+    requests = {
+        container["name"]: [
+            (claims.get(use["name"], ""), use.get("request", ""))
+            for use in container.get("resources", {}).get("claims", ())
+        ]
+        for container in (*spec.get("initContainers", ()), *spec.get("containers", ()))
+    }
+    extended = status.get("extendedResourceClaimStatus", {})
+    for use in extended.get("requestMappings", ()):
+        requests[use["containerName"]].append((extended["resourceClaimName"], use["requestName"]))
+    return tuple(
+        Container(state["containerID"].rpartition("/")[2], tuple(requests.get(state["name"], ())))
+        for state in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+        if state.get("containerID")
     )
 
 

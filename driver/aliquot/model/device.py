@@ -1,7 +1,7 @@
 """The devices that a node offers: whole or shareable GPUs, fixed pieces and MIG instances."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from aliquot.model.gpu import Driver, Gpu, MigInstance
@@ -37,10 +37,20 @@ class Abilities:
     burst: bool = False
     cgroup_limits: bool = False
     """The driver keeps cgroup limits, even if another tier is forced."""
+    soft_limits_leak: bool = False
+    """A soft limit stays on a cgroup's ancestors after the cgroup is gone, as on the dmem backend."""
+    fallback: "Abilities | None" = None
+    """What a GPU on the kernel tier could do without it."""
 
     @property
     def fractions(self) -> bool:
         return self.enforcement in (Enforcement.KERNEL, Enforcement.MPS)
+
+    def limited(self, *, force_mps: bool, burst: bool) -> "Abilities":
+        """What remains under the admin's choices."""
+        if force_mps and self.fallback:
+            return self.fallback
+        return replace(self, burst=self.burst and burst)
 
 
 @dataclass(frozen=True)

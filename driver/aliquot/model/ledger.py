@@ -31,6 +31,12 @@ def admit(grant: Grant, held: Sequence[Holding], capacity_mib: int, max_shares: 
         raise _overlap(f"{grant.gpu} has {room} free, not the {wanted} allocated", tenants)
     if grant.asked.share_id and len(tenants) >= max_shares:
         raise _overlap(f"{grant.gpu} already has its {max_shares} tenants", tenants)
+    if exposed := [h for h in tenants if _exposes(grant, h.grant) or _exposes(h.grant, grant)]:
+        raise _overlap(f"{grant.gpu} has tenants from before its `burst` setting changed", exposed)
+
+
+def _exposes(one: Grant, other: Grant) -> bool:
+    return one.bursts and not other.can_evict
 
 
 def _exclusive(new: Grant, old: Grant) -> bool:

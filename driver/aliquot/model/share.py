@@ -57,6 +57,18 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     mps: MpsRole | None = None
     cgroup_limits: bool = False
     """The hook sets the container's cgroup limit, or clears a stale one."""
+    soft_limit_mib: int = 0
+    can_evict: bool = False
+    """It reaches MPS and has a soft limit, so it can take its share back from a bursting neighbour."""
+
+    @property
+    def bursts(self) -> bool:
+        return self.kind is GrantKind.FRACTION and self.limit_mib > self.memory_mib
+
+    @property
+    def variable(self) -> str:
+        """Set in each container that has this grant. No other grant's can replace it."""
+        return share_variable(self.id)
 
 
 class Moment(msgspec.Struct, frozen=True, rename="camel"):
@@ -80,3 +92,7 @@ class PreparedClaim(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     @property
     def gpus(self) -> set[str]:
         return {grant.gpu for grant in self.grants}
+
+
+def share_variable(grant_id: str) -> str:
+    return f"ALIQUOT_GPU_SHARE_{grant_id.upper()}"

@@ -14,6 +14,10 @@ class CommandFailed(AliquotError):
     pass
 
 
+class CommandTimedOut(CommandFailed):
+    pass
+
+
 def run(
     argv: Sequence[str | Path], env: Mapping[str, str], timeout: float, stdin: str = "", *, check: bool = True
 ) -> str:
@@ -40,7 +44,7 @@ def run(
         # A process stuck in the GPU driver can't be killed, so this wait is bounded too.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=1)
-        raise CommandFailed(f"{program} did not answer within {timeout:g} s") from None
+        raise CommandTimedOut(f"{program} did not answer within {timeout:g} s") from None
     if not check:
         return out + err
     if process.returncode:

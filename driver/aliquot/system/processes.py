@@ -21,3 +21,21 @@ def find(pid: int, proc: Path = Path("/proc")) -> Process | None:
     if not stat or stat[0] in ("Z", "X"):
         return None
     return Process(pid, int(stat[1]), int(stat[3]), int(stat[19]))
+
+
+def has_variable(pid: int, name: str, proc: Path = Path("/proc")) -> bool:
+    """Whether the process was started with this variable."""
+    try:
+        return f"\0{name}=".encode() in b"\0" + (proc / str(pid) / "environ").read_bytes()
+    except OSError:
+        return False
+
+
+def with_variable(name: str, proc: Path = Path("/proc")) -> list[int]:
+    pids = (int(entry.name) for entry in proc.iterdir() if entry.name.isdecimal())
+    return [pid for pid in pids if has_variable(pid, name, proc)]
+
+
+def in_session(leader: int, proc: Path = Path("/proc")) -> list[int]:
+    found = (find(int(entry.name), proc) for entry in proc.iterdir() if entry.name.isdecimal())
+    return [process.pid for process in found if process and process.session == leader]

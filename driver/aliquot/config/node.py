@@ -1,0 +1,74 @@
+"""What an admin can set for a node."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from aliquot.model.gpu import Gpu
+
+APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+
+
+class LayoutChoice(StrEnum):
+    AUTO = "auto"
+    DYNAMIC = "dynamic"
+    FIXED = "fixed"
+
+
+class TierChoice(StrEnum):
+    AUTO = "auto"
+    MPS = "mps"
+
+
+class Action(StrEnum):
+    REPORT = "report"
+    EVICT = "evict"
+
+
+@dataclass(frozen=True)
+class Policies:
+    over_limit: Action = Action.REPORT
+    unclaimed: Action = Action.REPORT
+    refused: Action = Action.REPORT
+    unhealthy: Action = Action.REPORT
+    grace_seconds: int = 120
+    """How long a pod may stay refused, or on a sick GPU, before `evict` acts."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Either `into` equal pieces, or `sizes_mib` and perhaps the `rest`."""
+
+    path: str
+    gpus: tuple[str, ...] | None = None
+    into: int | None = None
+    sizes_mib: tuple[int, ...] = ()
+    rest: bool = False
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    gpus: tuple[str, ...] | None = None
+    """None manages every GPU that nothing else offers."""
+    layout: LayoutChoice = LayoutChoice.AUTO
+    splits: tuple[Split, ...] = ()
+    minimum_share_mib: int = 1024
+    max_shares: int = 48
+    enforcement: TierChoice = TierChoice.AUTO
+    burst: bool = False
+    mps_server_mib: int = 32
+    mps_shared_shm: bool | None = None
+    """None leaves it to the driver's version."""
+    partitions: dict[int, tuple[tuple[str, ...], ...]] | None = None
+    ignored_xids: frozenset[int] = APPLICATION_XIDS
+    sample_seconds: int = 5
+    team_label: str = "team"
+    policies: Policies = field(default_factory=Policies)
+
+
+def refers_to(reference: str, gpu: Gpu) -> bool:
+    """The config names a GPU by its index, UUID or PCI address."""
+    return reference in (str(gpu.index), gpu.uuid.lower(), gpu.pci_bus_id)
+
+
+def selects(references: tuple[str, ...] | None, gpu: Gpu) -> bool:
+    return references is None or any(refers_to(reference, gpu) for reference in references)

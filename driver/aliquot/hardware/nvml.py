@@ -1,0 +1,125 @@
+"""Calls NVML so that a lost or hanging GPU holds up nothing but its own calls."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from aliquot.hardware.host import Host
+from aliquot.model.errors import AliquotError
+from aliquot.model.gpu import Gpu
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 5.0
+_INIT_SECONDS = 60.0  # Without persistence mode, attaching each GPU takes seconds.
+
+DRIVER_MISMATCH = 18
+# Invalid argument, not supported, no permission, not found, function not found.
+_ABSENT = frozenset({2, 3, 4, 6, 13})
+
+
+class NvmlFailure(AliquotError):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        """NVML's error number. None if the call never returned, or the library isn't loaded."""
+
+
+def optional(library: Any, default: T, function: str, *arguments: object, **options: object) -> T:
+    """The result of a query that some GPUs or drivers lack."""
+    if not hasattr(library, function):
+        return default
+    try:
+        result: T = getattr(library, function)(*arguments, **options)
+    except library.NVMLError as error:
+        if error.value not in _ABSENT:
+            raise
+        return default
+    return result
+
+
+class _Lane:
+    """One thread. A call that is stuck in the driver can't be cancelled, so later ones fail at once."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], object], float]] = queue.SimpleQueue()
+        self._overdue_at = float("inf")
+        threading.Thread(target=self._work, name=f"nvml-{name}", daemon=True).start()
+
+    def run(self, job: Callable[[], T], timeout: float) -> T:
+        future: Future[T] = Future()
+        if time.monotonic() < self._overdue_at:
+            self._jobs.put((future, job, timeout))
+            with contextlib.suppress(TimeoutError):
+                return future.result(timeout)
+            future.cancel()
+        raise NvmlFailure(f"NVML has not answered for {self._name} within {timeout:g} s")
+
+    def _work(self) -> None:
+        while True:
+            future, job, timeout = self._jobs.get()
+            if future.set_running_or_notify_cancel():
+                self._overdue_at = time.monotonic() + timeout
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+                self._overdue_at = float("inf")
+
+
+class Nvml:
+    def __init__(self, host: Host, timeout: float = TIMEOUT_SECONDS) -> None:
+        self._host = host
+        self._timeout = timeout
+        self._library: Any = None
+        self._lanes: dict[str, _Lane] = {}
+        self._mutex = threading.Lock()
+        self.session = 0
+        """Counts successful opens. Handles and event sets last for one session."""
+
+    @property
+    def is_open(self) -> bool:
+        return self._library is not None
+
+    def open(self) -> None:
+        if self.is_open:
+            return
+        try:
+            library = self._host.load_nvml()
+        except OSError as error:
+            raise NvmlFailure(f"cannot load NVML: {error}") from error
+        self._run("the driver", library, lambda nvml: nvml.nvmlInit(), _INIT_SECONDS)
+        self._library = library
+        self.session += 1
+
+    def close(self) -> None:
+        """Lets go of the driver, so that it can be unloaded."""
+        library, self._library = self._library, None
+        if library is not None:
+            with contextlib.suppress(NvmlFailure):
+                self._run("the driver", library, lambda nvml: nvml.nvmlShutdown(), self._timeout)
+
+    def call(self, lane: str, query: Callable[[Any], T], timeout: float | None = None) -> T:
+        """Runs `query(pynvml)`. Calls in one `lane` take turns; `lane` also names the subject in errors."""
+        library = self._library
+        if library is None:
+            raise NvmlFailure("NVML is not loaded")
+        return self._run(lane, library, query, timeout or self._timeout)
+
+    def on_gpu(self, gpu: Gpu, query: Callable[[Any, Any], T]) -> T:
+        """Runs `query(pynvml, handle)`."""
+        return self.call(gpu.name, lambda nvml: query(nvml, nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)))
+
+    def _run(self, lane: str, library: Any, query: Callable[[Any], T], timeout: float) -> T:
+        with self._mutex:
+            if lane not in self._lanes:
+                self._lanes[lane] = _Lane(lane)
+        try:
+            return self._lanes[lane].run(lambda: query(library), timeout)
+        except library.NVMLError as error:
+            raise NvmlFailure(f"NVML failed for {lane}: {error}", error.value) from error

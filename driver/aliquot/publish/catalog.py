@@ -1,0 +1,92 @@
+"""Decides which GPUs this node manages, and how much of each tenants can have."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from aliquot.config.node import NodeConfig, TierChoice, selects
+from aliquot.kube import resources
+from aliquot.kube.client import Json
+from aliquot.model import quantity
+from aliquot.model.device import Abilities, Catalog, Enforcement, ManagedGpu
+from aliquot.model.gpu import Gpu, Inventory
+
+_ANONYMOUS_SHM_BRANCH = 580
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """Who else hands out this node's GPUs."""
+
+    device_plugin_resource: str = ""
+    dra_drivers: Mapping[str, str] = field(default_factory=dict)
+    """GPU UUID to the name of the driver that lists it."""
+
+
+def find_rivals(allocatable: Mapping[str, str], slices: Iterable[Json], driver_name: str) -> Rivals:
+    """From the Node's `status.allocatable` and its ResourceSlices."""
+    offered = [
+        name
+        for name, count in allocatable.items()
+        if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) and quantity.parse(count) > 0
+    ]
+    listed = {
+        value["string"].lower(): item["spec"]["driver"]
+        for item in slices
+        if item["spec"]["driver"] != driver_name
+        for device in resources.slice_devices(item["spec"])
+        for value in device.get("attributes", {}).values()
+        if value.get("string", "").upper().startswith("GPU-")
+    }
+    return Rivals(min(offered, default=""), listed)
+
+
+def build(
+    inventory: Inventory,
+    config: NodeConfig,
+    abilities: Callable[[Gpu], Abilities],
+    rivals: Rivals,
+    faults: Mapping[str, str],
+) -> Catalog:
+    if inventory.driver is None:
+        return Catalog(problem=inventory.problem)
+    gpus, withheld = {}, {}
+    for gpu in inventory.gpus:
+        if reason := _withheld(gpu, config, rivals):
+            withheld[gpu.name] = reason
+        else:
+            gpus[gpu.name] = _manage(gpu, abilities(gpu), config)
+    shared_shm = config.mps_shared_shm
+    return Catalog(
+        driver=inventory.driver,
+        gpus=gpus,
+        withheld=withheld,
+        faults={name: cause for name, cause in {**inventory.unreachable, **faults}.items() if name in gpus},
+        problem=inventory.problem,
+        max_shares=config.max_shares,
+        mps_server_mib=config.mps_server_mib,
+        mps_shared_shm=inventory.driver.branch < _ANONYMOUS_SHM_BRANCH if shared_shm is None else shared_shm,
+    )
+
+
+def _withheld(gpu: Gpu, config: NodeConfig, rivals: Rivals) -> str:
+    if not selects(config.gpus, gpu):
+        return "it is not in the config's `gpus` list"
+    if driver := rivals.dra_drivers.get(gpu.uuid.lower()):
+        return f"the DRA driver {driver} offers it too; remove that driver from this node"
+    if rivals.device_plugin_resource and config.gpus is None:
+        return (
+            f"a device plugin offers {rivals.device_plugin_resource} on this node; remove it, "
+            "or list the GPUs that it leaves alone under `gpus` in the config"
+        )
+    return ""
+
+
+def _manage(gpu: Gpu, found: Abilities, config: NodeConfig) -> ManagedGpu:
+    abilities = found.limited(force_mps=config.enforcement is TierChoice.MPS, burst=config.burst)
+    # The server that sm-sharing tenants have in common takes memory that belongs to none of them.
+    capacity = gpu.allocatable_mib - (config.mps_server_mib if abilities.sm_sharing else 0)
+    if abilities.fractions and capacity <= config.minimum_share_mib:
+        return ManagedGpu(
+            gpu, Abilities(Enforcement.NONE, "it is no larger than minimumShare"), gpu.allocatable_mib
+        )
+    return ManagedGpu(gpu, abilities, capacity)

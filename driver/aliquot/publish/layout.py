@@ -1,0 +1,110 @@
+"""Lays a node's GPUs out as devices, in the order in which the scheduler should try them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from aliquot.config.node import LayoutChoice, NodeConfig, Split, refers_to, selects
+from aliquot.model import device, partition, quantity
+from aliquot.model.device import Catalog, Device, Layout, ManagedGpu
+from aliquot.model.errors import AliquotError
+from aliquot.model.gpu import Gpu
+from aliquot.model.partition import Position
+from aliquot.model.share import Grant, GrantKind
+
+
+@dataclass(frozen=True)
+class Offer:
+    device: Device
+    position: Position
+
+
+def choose(config: NodeConfig, *, consumable_capacity: bool) -> Layout:
+    if config.layout is LayoutChoice.DYNAMIC and not consumable_capacity:
+        raise AliquotError(
+            "layout: dynamic needs the DRAConsumableCapacity feature gate, which this cluster has off; "
+            "turn it on, or use auto or fixed"
+        )
+    return Layout.DYNAMIC if consumable_capacity and config.layout is not LayoutChoice.FIXED else Layout.FIXED
+
+
+def offers(catalog: Catalog, config: NodeConfig, layout: Layout, held: Iterable[Grant] = ()) -> list[Offer]:
+    """Leaves out devices that overlap what is `held` under an earlier layout, until those claims end."""
+    places = _positions([managed.gpu for managed in catalog.gpus.values()], config)
+    taken = {
+        (grant.asked.device, grant.asked.share_id is not None)
+        for grant in held
+        if grant.kind is not GrantKind.ADMIN
+    }
+    found = [
+        Offer(offered, places[name])
+        for name in places
+        for offered in _devices(catalog.gpus[name], config, layout)
+        if not any(_clashes(offered, *other) for other in taken)
+    ]
+    # Smallest piece first, so that first-fit takes the least that suffices.
+    return sorted(found, key=lambda offer: _size_order(offer.device))
+
+
+def _size_order(offered: Device) -> tuple[bool, int]:
+    whole = offered.type is device.DeviceType.GPU
+    return whole, 0 if whole else offered.memory_mib
+
+
+def _positions(gpus: Sequence[Gpu], config: NodeConfig) -> dict[str, Position]:
+    whole = [gpu for gpu in gpus if not gpu.mig_enabled]
+    if config.partitions is None:
+        groups = partition.derive(whole)
+    else:
+        # A partition that has lost a GPU is no partition, but the others remain.
+        groups = {
+            size: [names for group in listed if len(names := _resolve(group, whole)) == size]
+            for size, listed in config.partitions.items()
+        }
+        partition.validate(groups)
+    return partition.positions([gpu.name for gpu in gpus], groups)
+
+
+def _resolve(references: Sequence[str], gpus: Sequence[Gpu]) -> partition.Group:
+    return tuple(gpu.name for reference in references for gpu in gpus if refers_to(reference, gpu))
+
+
+def _devices(managed: ManagedGpu, config: NodeConfig, layout: Layout) -> list[Device]:
+    if managed.gpu.mig_enabled:
+        return device.mig_devices(managed)
+    split = next((split for split in config.splits if selects(split.gpus, managed.gpu)), None)
+    if split and managed.abilities.fractions and layout is Layout.FIXED:
+        edges = [0, *itertools.accumulate(_piece_sizes(split, managed, config))]
+        return [device.piece_device(managed, range(*extent)) for extent in itertools.pairwise(edges)]
+    return [device.whole_device(managed, shareable=layout is Layout.DYNAMIC and managed.abilities.fractions)]
+
+
+def _piece_sizes(split: Split, managed: ManagedGpu, config: NodeConfig) -> list[int]:
+    capacity, show = managed.capacity_mib, quantity.format_mib
+    gpu = f"{managed.gpu.name} ({managed.gpu.product_name})"
+    sizes = [capacity // split.into] * split.into if split.into else list(split.sizes_mib)
+    if sum(sizes) > capacity:
+        raise AliquotError(
+            f"{split.path}.sizes: they add up to {show(sum(sizes))}, but {gpu} has {show(capacity)} "
+            "for tenants; use smaller sizes, or `rest` as the last one"
+        )
+    if split.rest:
+        sizes.append(capacity - sum(sizes))
+    if min(sizes) < config.minimum_share_mib or len(sizes) > config.max_shares:
+        raise AliquotError(
+            f"{split.path}: it cuts {gpu} into {len(sizes)} pieces, the smallest of {show(min(sizes))}; "
+            f"use at most {config.max_shares} (maxShares) of at least {show(config.minimum_share_mib)} "
+            "(minimumShare)"
+        )
+    return sizes
+
+
+def _clashes(offered: Device, held_name: str, held_as_share: bool) -> bool:
+    if device.parent_name(held_name) != offered.parent.gpu.name:
+        return False
+    if held_name == offered.name:
+        return held_as_share != offered.shareable
+    if offered.mig:
+        return False
+    ours, theirs = device.piece_extent(offered.name), device.piece_extent(held_name)
+    return not ours or not theirs or (ours.start < theirs.stop and theirs.start < ours.stop)
