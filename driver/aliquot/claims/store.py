@@ -1,0 +1,225 @@
+"""The node's record of prepared claims: one small file each, shared by two plugins during an upgrade."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from aliquot.model.errors import AliquotError
+from aliquot.model.ledger import Holding
+from aliquot.model.share import Moment, PreparedClaim
+from aliquot.system import files, locks
+
+_UID = re.compile(r"[0-9A-Za-z]([0-9A-Za-z-]{0,62}[0-9A-Za-z])?")
+_LOCK_SECONDS = 30
+_TOKEN_BYTES = 8
+_CLOCK_TICK_NS = 50_000_000
+_decode = msgspec.json.Decoder(PreparedClaim).decode
+
+
+class Damaged(AliquotError):
+    pass
+
+
+class _Entry(NamedTuple):
+    stamp: tuple[int, int, int]
+    record: PreparedClaim | None
+    """None if the file can't be read."""
+
+
+def check_uid(uid: str) -> str:
+    """A UID becomes part of file names."""
+    if not _UID.fullmatch(uid):
+        raise AliquotError(f"{uid[:80]!r} is not a claim UID")
+    return uid
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self._claims, self._locks = folder / "claims", folder / "locks"
+        self._released, self._aside = folder / "released", folder / "damaged"
+        for part in (self._claims, self._locks, self._released, self._aside):
+            part.mkdir(parents=True, exist_ok=True)
+        self._mutex = threading.Lock()
+        self._entries: dict[str, _Entry] = {}
+        self._by_gpu: dict[str, dict[str, list[Holding]]] = {}
+        self._damaged: set[str] = set()
+        self._tokens: dict[str, bytes] = {}
+        self._scanned_mtime = 0
+        self.reload()
+
+    def records(self) -> list[PreparedClaim]:
+        """Every prepared claim, another plugin's included. One `stat` if nothing has changed."""
+        if self._claims.stat().st_mtime_ns != self._scanned_mtime:
+            self.reload()
+        with self._mutex:
+            return [entry.record for entry in self._entries.values() if entry.record]
+
+    def damaged(self) -> set[str]:
+        """The UIDs of the files that could not be read when they were last looked at."""
+        with self._mutex:
+            return set(self._damaged)
+
+    def reload(self) -> None:
+        with self._mutex:
+            mtime = self._claims.stat().st_mtime_ns
+            # A later change within the same tick of the file system's clock would leave the time as it is.
+            self._scanned_mtime = mtime if abs(time.time_ns() - mtime) > _CLOCK_TICK_NS else 0
+            names = (entry.name.removesuffix(".json") for entry in os.scandir(self._claims))
+            for uid in {*filter(_UID.fullmatch, names), *self._entries}:
+                self._refresh(uid)
+
+    def load(self, uid: str) -> PreparedClaim | None:
+        with self._mutex:
+            entry = self._refresh(check_uid(uid))
+        if entry and entry.record is None:
+            raise Damaged(f"the state file {self._path(uid)} is damaged")
+        return entry.record if entry else None
+
+    def claim_lock(self, uid: str) -> contextlib.AbstractContextManager[None]:
+        """Held for all work on a claim, and taken before any GPU's lock."""
+        return locks.keyed_lock(self._locks / "claims", uid, "this claim", _LOCK_SECONDS)
+
+    @contextlib.contextmanager
+    def changing(self, gpus: Iterable[str]) -> Iterator[None]:
+        """Locks these GPUs' ledgers and brings them up to date. `save` and `remove` belong inside."""
+        with contextlib.ExitStack() as stack:
+            held = {
+                gpu: stack.enter_context(locks.file_lock(self._locks / gpu, gpu, _LOCK_SECONDS))
+                for gpu in sorted(gpus)
+            }
+            # Each holder leaves a new token, so an unknown one means that another process was here.
+            if any(os.pread(file, _TOKEN_BYTES, 0) != self._tokens.get(gpu) for gpu, file in held.items()):
+                self.reload()
+            for gpu, file in held.items():
+                self._tokens[gpu] = os.urandom(_TOKEN_BYTES)
+                os.pwrite(file, self._tokens[gpu], 0)
+            yield
+
+    def holdings(self, gpu: str, *, except_uid: str = "") -> list[Holding]:
+        with self._mutex:
+            claims = self._by_gpu.get(gpu, {})
+            return [holding for uid, held in claims.items() if uid != except_uid for holding in held]
+
+    def save(self, record: PreparedClaim) -> None:
+        uid = record.claim.uid
+        path, data = self._path(uid), msgspec.json.encode(record)
+        if uid in self._entries:
+            data = _keep_unknown_fields(data, path)
+        try:
+            files.write_atomic(path, data, durable=True)
+        except OSError:
+            with self._mutex:
+                self._refresh(uid)
+            raise
+        with self._mutex:
+            self._index(uid, _Entry(_stamp(path), record))
+
+    def remove(self, uid: str, released: Moment | None = None) -> None:
+        """With `released`, the file becomes a receipt. It is only renamed, so this works on a full disk."""
+        path = self._path(uid)
+        if released:
+            with contextlib.suppress(OSError):
+                path.rename(self._receipt_path(uid, released))
+        path.unlink(missing_ok=True)
+        with self._mutex:
+            self._index(uid, None)
+
+    def remove_unfinished(self, uid: str) -> None:
+        files.remove_unfinished(self._path(uid))
+
+    def unfinished(self) -> set[str]:
+        """The UIDs of writes that are under way, or whose writer was killed."""
+        return {path.name.split(".")[1] for path in self._claims.glob(f".*{files.TEMPORARY_SUFFIX}")}
+
+    def set_aside(self, uid: str) -> Path:
+        """Keeps a damaged file for the admin to look at. It also stays in place until it is rebuilt."""
+        kept = self._aside / f"{uid}.json"
+        with contextlib.suppress(OSError):
+            kept.unlink(missing_ok=True)
+            kept.hardlink_to(self._path(uid))
+        return kept
+
+    def receipts(self) -> list[PreparedClaim]:
+        """Claims that have ended, with `released` set. Each stays until it is discarded."""
+        found = []
+        for path in self._released.iterdir():
+            try:
+                _, unix_ns, uptime_ns, boot_id, _ = path.name.split(".")
+                released = Moment(int(unix_ns), int(uptime_ns), boot_id)
+                found.append(msgspec.structs.replace(_decode(path.read_bytes()), released=released))
+            except FileNotFoundError:
+                continue
+            except (ValueError, msgspec.DecodeError):
+                path.rename(self._aside / path.name)
+        return found
+
+    def discard_receipt(self, receipt: PreparedClaim) -> None:
+        if receipt.released:
+            self._receipt_path(receipt.claim.uid, receipt.released).unlink(missing_ok=True)
+
+    def _path(self, uid: str) -> Path:
+        return self._claims / f"{uid}.json"
+
+    def _receipt_path(self, uid: str, released: Moment) -> Path:
+        return self._released / f"{uid}.{released.unix_ns}.{released.uptime_ns}.{released.boot_id}.json"
+
+    def _refresh(self, uid: str) -> _Entry | None:
+        path, known = self._path(uid), self._entries.get(uid)
+        try:
+            stamp = _stamp(path)
+            if known and known.record and known.stamp == stamp:
+                return known
+            record = _decode(path.read_bytes())
+            entry = _Entry(stamp, record if record.claim.uid == uid else None)
+        except FileNotFoundError:
+            entry = None
+        except (OSError, UnicodeDecodeError, msgspec.DecodeError):
+            entry = _Entry((0, 0, 0), None)
+        self._index(uid, entry)
+        return entry
+
+    def _index(self, uid: str, entry: _Entry | None) -> None:
+        old = self._entries.pop(uid, None)
+        for gpu in old.record.gpus if old and old.record else ():
+            del self._by_gpu[gpu][uid]
+        self._damaged.discard(uid)
+        if entry is None:
+            return
+        self._entries[uid] = entry
+        if entry.record is None:
+            self._damaged.add(uid)
+            return
+        for grant in entry.record.grants:
+            self._by_gpu.setdefault(grant.gpu, {}).setdefault(uid, []).append(
+                Holding(entry.record.claim, grant)
+            )
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _keep_unknown_fields(data: bytes, path: Path) -> bytes:
+    """A newer release may have written the file, and may come back to it."""
+    try:
+        return msgspec.json.encode(
+            _overlay(msgspec.json.decode(path.read_bytes()), msgspec.json.decode(data))
+        )
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError):
+        return data
+
+
+def _overlay(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _overlay(old.get(key), value) for key, value in new.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [_overlay(*pair) for pair in zip(old, new, strict=True)]
+    return new

@@ -1,0 +1,156 @@
+"""The process of one MPS daemon. Tenants can write in its pipe directory, so nothing there is trusted."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from aliquot.enforcement import mps_v2
+from aliquot.enforcement.programs import Program
+from aliquot.model.errors import AliquotError
+from aliquot.system import files, processes
+from aliquot.system.loops import wait_until
+
+_START_SECONDS = 10
+_KILL_SECONDS = 5
+_MAX_LOG_BYTES = 256 << 10
+_SERVER_FAILED = re.compile(rb"Server \d+ exited with status [1-9]")
+
+
+class _Identity(msgspec.Struct, frozen=True):
+    """Lets a restarted supervisor adopt the daemon."""
+
+    pid: int
+    started: int
+    socket: tuple[int, int] = (0, 0)
+    settings: str = ""
+    """What it was set up for. Empty until its limits have been read back."""
+
+
+class Daemon:
+    def __init__(self, folder: Path, on_exit: Callable[[], object]) -> None:
+        self.folder = folder
+        self.pipe = folder / "pipe"
+        self._log = folder / "log" / "control.log"
+        self._identity_file = folder / "process.json"
+        self._on_exit = on_exit
+        self._identity: _Identity | None = None
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            self._identity = msgspec.json.decode(self._identity_file.read_bytes(), type=_Identity)
+        self._log_read = self._log.stat().st_size if self._log.exists() else 0
+
+    @property
+    def pid(self) -> int:
+        return self._identity.pid if self._identity else 0
+
+    def running(self) -> bool:
+        found = processes.find(self.pid) if self._identity else None
+        return bool(found and self._identity and found.started == self._identity.started)
+
+    def serves(self, settings: str) -> bool:
+        """Whether it runs with these settings, behind the very socket that it made."""
+        known = self._identity
+        return bool(
+            known and known.settings == settings and known.socket == self._socket() and self.running()
+        )
+
+    def start(self, program: Program, arguments: Sequence[str], gpu_uuid: str) -> None:
+        """Returns once the socket exists. Call `confirm` when the daemon is set up."""
+        if len(bytes(self.pipe)) > mps_v2.MAX_PIPE_BYTES:
+            raise AliquotError(f"{self.pipe} is too long for an MPS socket; use a shorter --run-dir")
+        self.kill()
+        self._clear_folders()
+        env = {
+            **program.env,
+            "CUDA_MPS_PIPE_DIRECTORY": str(self.pipe),
+            "CUDA_MPS_LOG_DIRECTORY": str(self._log.parent),
+            "CUDA_VISIBLE_DEVICES": gpu_uuid,
+        }
+        # v3 ends with its input. Holding both ends itself, the daemon outlives this process.
+        ends = os.pipe()
+        try:
+            with self._log.open("ab") as log:
+                child = subprocess.Popen(
+                    [program.path, *arguments],
+                    env=env,
+                    stdin=ends[0],
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=ends[1:],
+                    start_new_session=True,
+                )
+        finally:
+            os.close(ends[0])
+            os.close(ends[1])
+        found = processes.find(child.pid)
+        threading.Thread(target=self._reap, args=(child,), name="reaper", daemon=True).start()
+        self._remember(_Identity(child.pid, found.started if found else 0))
+        wait_until(lambda: self._socket()[0] or not self.running(), _START_SECONDS)
+        if not (self._socket()[0] and self.running()):
+            said = files.read_text(self._log)[-300:] or "it printed nothing"
+            raise AliquotError(f"the MPS daemon did not start: {said}")
+
+    def confirm(self, settings: str) -> None:
+        if self._identity:
+            self._remember(msgspec.structs.replace(self._identity, socket=self._socket(), settings=settings))
+
+    def kill(self) -> None:
+        """Ends the daemon and its servers, which may have outlived it."""
+        if self._identity is None:
+            return
+        pid = self._identity.pid
+        if self.running() or processes.find(pid) is None:  # Otherwise the number is someone else's by now.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            wait_until(lambda: not processes.in_session(pid), _KILL_SECONDS)
+        self._identity = None
+        self._identity_file.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        self.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def new_server_failures(self) -> int:
+        """A server that dies shows nowhere but in the log. That lives in memory, so it is also cut here."""
+        with contextlib.suppress(FileNotFoundError), self._log.open("r+b") as log:
+            log.seek(self._log_read)
+            fresh = log.read()
+            self._log_read = log.tell()
+            if self._log_read > _MAX_LOG_BYTES:
+                self._log_read = log.truncate(0)
+            return len(_SERVER_FAILED.findall(fresh))
+        return 0
+
+    def _reap(self, child: "subprocess.Popen[bytes]") -> None:
+        child.wait()
+        self._on_exit()
+
+    def _remember(self, identity: _Identity) -> None:
+        self._identity = identity
+        files.write_atomic(self._identity_file, msgspec.json.encode(identity))
+
+    def _socket(self) -> tuple[int, int]:
+        try:
+            status = (self.pipe / "control").lstat()
+        except OSError:
+            return 0, 0
+        return status.st_ino, status.st_mtime_ns
+
+    def _clear_folders(self) -> None:
+        """Folders stay, since running containers have them mounted."""
+        for folder in (self.folder, self.pipe, self._log.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)  # A server may run under its client's UID.
+        # Working by descriptor, so that a tenant can't swap a folder for a link on the way.
+        for _, folders, names, descriptor in os.fwalk(self.pipe):
+            for name in (*names, *folders):
+                with contextlib.suppress(IsADirectoryError, FileNotFoundError):
+                    os.unlink(name, dir_fd=descriptor)
+        shutil.rmtree(self.pipe / "control", ignore_errors=True)

@@ -1,0 +1,159 @@
+# Aliquot's createRuntime hook. The runtime runs it on the host, once for each share of a container, before
+# the container's first instruction. Any exit but 0 keeps the container from starting.
+# Arguments are NAME=VALUE, and the OCI state is on standard input.
+
+set -fu
+
+claim='' grant='' gpu='' role=none pipe='' cgroups='' smi='' control=''
+soft=0 hard=max total=0 pinned='' pinned_rounded='' percent='' namespace='' daemon_pipe=''
+
+fail() {
+	printf 'aliquot: claim %s: %s\n' "$claim" "$*" >&2
+	exit 1
+}
+
+for argument; do
+	value=${argument#*=}
+	case ${argument%%=*} in
+	claim) claim=$value ;;
+	grant) grant=$value ;;
+	gpu) gpu=$value ;;
+	role) role=$value ;;
+	pipe) pipe=$value ;;
+	daemon_pipe) daemon_pipe=$value ;;
+	namespace) namespace=$value ;;
+	control) control=$value ;;
+	pinned) pinned=$value ;;
+	pinned_rounded) pinned_rounded=$value ;;
+	percent) percent=$value ;;
+	cgroups) cgroups=$value ;;
+	smi) smi=$value ;;
+	soft) soft=$value ;;
+	hard) hard=$value ;;
+	total) total=$value ;;
+	*) fail "the hook does not know the argument $argument" ;;
+	esac
+done
+
+read_state() {
+	state=''
+	while IFS= read -r line || [ -n "$line" ]; do state=$state$line; done
+	# A pod chooses its annotations, so nothing is taken from them.
+	state=${state%%\"annotations\"*}
+	case $state in *\"bundle\"*) ;; *) fail 'the runtime did not name the bundle of the container' ;; esac
+	bundle=${state#*\"bundle\"*\"}
+	bundle=${bundle%%\"*}
+	pid=${state#*\"pid\"*:}
+	pid=${pid#"${pid%%[! 	]*}"}
+	pid=${pid%%[!0-9]*}
+}
+
+# Only here do the shares of several claims meet. Each notes itself in the bundle, and reads who came before.
+meet_neighbours() {
+	notes=$bundle/aliquot-shares
+	echo "$grant $claim $gpu $role $soft $hard $pipe" >>"$notes" || fail "cannot write $notes"
+	seen=$grant
+	while read -r other other_claim other_gpu other_role other_soft other_hard other_pipe; do
+		case " $seen " in *" $other "*) continue ;; esac
+		seen="$seen $other"
+		case $role:$other_role in
+		none:none) ;;
+		eviction:eviction) [ "$pipe" = "$other_pipe" ] || refuse_pair ;;
+		*) refuse_pair ;;
+		esac
+		if [ "$gpu" = "$other_gpu" ] && [ "$hard" != max ] && [ "$other_hard" != max ]; then
+			soft=$((soft + other_soft)) hard=$((hard + other_hard))
+		fi
+	done <"$notes"
+	if [ "$hard" != max ] && [ "$hard" -gt "$total" ]; then hard=$total; fi
+}
+
+refuse_pair() {
+	fail "this container also has a GPU from claim $other_claim, but a process can use only one MPS pipe," \
+		'which leads to one share. Give each share its own container, or ask for one larger share'
+}
+
+find_cgroup() {
+	cgroup=''
+	while IFS= read -r line; do
+		case $line in 0::/?*) cgroup=$cgroups${line#0::} ;; esac
+	done <"/proc/$pid/cgroup"
+	[ -n "$cgroup" ] && [ -d "$cgroup" ]
+}
+
+# Memory is charged to the nearest cgroup that has the driver's controller, whichever one has the limit.
+require_controller() {
+	controller=misc controllers=''
+	if [ -r "$cgroups/dmem.capacity" ]; then
+		while read -r line; do
+			case $line in nvidia/*) controller=dmem ;; esac
+		done <"$cgroups/dmem.capacity"
+	fi
+	read -r controllers <"$cgroup/cgroup.controllers"
+	case " $controllers " in *" $controller "*) return ;; esac
+	fail "the container's cgroup lacks the $controller controller, so no limit would bind." \
+		"Have the runtime enable it, or set 'enforcement: mps' in Aliquot's config"
+}
+
+set_limits() {
+	"$smi" memory-limits --set -n "$cgroup" --soft-limit "$soft" --hard-limit "$hard" -i "$gpu" 2>&1
+}
+
+limit_cgroup() {
+	find_cgroup || fail "cannot find the container's cgroup under $cgroups"
+	require_controller
+	reply=$(set_limits) || fail "cannot set the GPU memory limit: $reply"
+	reply=$("$smi" memory-limits --get -n "$cgroup" -i "$gpu" 2>&1) || fail "cannot read the limit back: $reply"
+	# shellcheck disable=SC2086 # Splitting evens out the white space.
+	set -- $reply
+	case "$* " in
+	*"soft limit: $soft MiB hard limit: $hard MiB "*) ;;
+	*) fail "the GPU memory limit of $hard MiB did not read back: $*" ;;
+	esac
+}
+
+# A new cgroup can inherit the limit of a dead one. Where limits don't work there is none to clear.
+clear_cgroup() {
+	if find_cgroup; then set_limits >/dev/null || :; fi
+}
+
+no_daemon() {
+	fail "its MPS daemon does not answer, so the container would run with no limit; see 'aliquot mps' ($reply)"
+}
+
+check_v2() {
+	reply=$(printf 'get_default_active_thread_percentage\nget_default_device_pinned_mem_limit 0\n' |
+		CUDA_MPS_PIPE_DIRECTORY=$pipe "$control" 2>&1) || no_daemon
+	# shellcheck disable=SC2086 # One word for each reply.
+	set -- $reply
+	case ${1-} in [0-9]*) ;; *) no_daemon ;; esac
+	[ -z "$percent" ] || [ "${1%.*}" = "$percent" ] || fail "the compute limit reads back as $1, not $percent"
+	[ -z "$pinned" ] || [ "${2-}" = "$pinned" ] || [ "${2-}" = "$pinned_rounded" ] ||
+		fail "the MPS memory limit reads back as ${2-none}, not $pinned"
+}
+
+ask_v3() {
+	reply=$(CUDA_MPS_PIPE_DIRECTORY=$daemon_pipe "$control" -p 3 "$@" 2>&1) || no_daemon
+}
+
+check_namespace() {
+	ask_v3 namespace get "$namespace" gpu server-status
+	[ "$reply" = Ready ] || no_daemon
+	[ -n "$percent" ] || return 0
+	ask_v3 namespace get "$namespace" gpu active-thread-percentage
+	[ "${reply%.*}" = "$percent" ] || fail "the compute limit reads back as $reply, not $percent"
+}
+
+read_state
+meet_neighbours
+case $role in
+private | shared) check_v2 ;;
+namespace) check_namespace ;;
+eviction) ask_v3 server list ;;
+esac
+if [ "$hard" != max ]; then
+	limit_cgroup
+elif [ -n "$smi" ]; then
+	clear_cgroup
+fi
+exit 0

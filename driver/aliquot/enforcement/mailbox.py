@@ -1,0 +1,130 @@
+"""The files through which the plugin asks `aliquot mps` for daemons, and hears back.
+
+The two may be of different releases. Unknown fields are ignored, and a status echoes the request as the
+supervisor understood it, so a request that an old supervisor can't fully honour never looks served.
+"""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from aliquot.enforcement import mps_v3
+from aliquot.model.allocation import ClaimRef
+from aliquot.model.share import MpsRole
+from aliquot.system import files
+
+T = TypeVar("T")
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    version: int = 1
+    id: str
+    """The grant's."""
+    claim: ClaimRef
+    role: MpsRole
+    gpu: str
+    gpu_uuid: str
+    limit_mib: int
+    compute_percent: int | None = None
+    multi_user: bool = True
+
+    @property
+    def v3(self) -> bool:
+        return self.role in (MpsRole.NAMESPACE, MpsRole.EVICTION)
+
+    @property
+    def daemon(self) -> str:
+        return f"c-{self.id}" if self.role is MpsRole.PRIVATE else f"v{3 if self.v3 else 2}-{self.gpu}"
+
+    @property
+    def daemon_limits(self) -> tuple[int | None, int | None]:
+        """Memory and compute. Only a private daemon has limits of its own."""
+        return (self.limit_mib, self.compute_percent) if self.role is MpsRole.PRIVATE else (None, None)
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    request: Request
+    ready: bool = False
+    error: str = ""
+    pid: int = 0
+    """The daemon's. It leads the session that its servers run in."""
+    restarts: int = 0
+    """How often the daemon has been started again under this tenant."""
+    server_failures: int = 0
+
+
+class Mailbox:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "mps"
+        self.daemons = self.folder / "daemons"
+        self._requests, self._statuses = self.folder / "requests", self.folder / "status"
+        self._doorbell = self.folder / "doorbell"
+
+    def pipe(self, daemon: str) -> Path:
+        return self.daemons / daemon / "pipe"
+
+    def tenant_pipe(self, request: Request) -> Path:
+        """The folder that the tenant's containers get."""
+        pipe = self.pipe(request.daemon)
+        if request.role is MpsRole.NAMESPACE:
+            return pipe / mps_v3.SERVER / mps_v3.namespace_name(request.id)
+        return pipe
+
+    def post(self, request: Request) -> None:
+        if files.write_if_changed(self._requests / f"{request.id}.json", msgspec.json.encode(request)):
+            self.ring()
+
+    def withdraw(self, grant_id: str) -> None:
+        path = self._requests / f"{grant_id}.json"
+        path.unlink(missing_ok=True)
+        files.remove_unfinished(path)
+        self.ring()
+
+    def requests(self) -> dict[str, Request | None]:
+        """By grant. None for one that this release can't read."""
+        return {path.stem: _read(path, Request) for path in self._requests.glob("*.json")}
+
+    def report(self, status: Status) -> None:
+        files.write_if_changed(self._statuses / f"{status.request.id}.json", msgspec.json.encode(status))
+
+    def status(self, grant_id: str) -> Status | None:
+        return _read(self._statuses / f"{grant_id}.json", Status)
+
+    def statuses(self) -> list[Status]:
+        return [status for path in self._statuses.glob("*.json") if (status := _read(path, Status))]
+
+    def clear_status(self, grant_id: str) -> None:
+        path = self._statuses / f"{grant_id}.json"
+        path.unlink(missing_ok=True)
+        files.remove_unfinished(path)
+
+    def ring(self) -> bool:
+        """Wakes the supervisor, and says whether there is one."""
+        try:
+            bell = os.open(self._doorbell, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):
+            os.write(bell, b".")
+        os.close(bell)
+        return True
+
+    def listen(self) -> int:
+        """A descriptor that becomes readable on a ring."""
+        for folder in (self._requests, self._statuses, self.daemons):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not (self._doorbell.exists() and stat.S_ISFIFO(self._doorbell.stat().st_mode)):
+            self._doorbell.unlink(missing_ok=True)
+            os.mkfifo(self._doorbell, 0o600)
+        return os.open(self._doorbell, os.O_RDWR | os.O_NONBLOCK)
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError):
+        return None

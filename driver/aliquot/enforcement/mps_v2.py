@@ -1,0 +1,79 @@
+"""The control protocol of MPS v2. It exits 0 on a rejected command, so only a read-back proves anything."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from aliquot.model.errors import AliquotError
+from aliquot.system import commands
+
+PROGRAM = "nvidia-cuda-mps-control"
+MAX_PIPE_BYTES = 87
+TIMEOUT_SECONDS = 5.0
+# Each daemon sees one GPU. Old drivers take a UUID here as an order to erase device 0's limit.
+_DEVICE = 0
+
+
+class LimitNotInForce(AliquotError):
+    pass
+
+
+def daemon_arguments(*, multi_user: bool) -> list[str]:
+    return ["-f", "-multiuser-server"] if multi_user else ["-f"]
+
+
+def limit_replies(limit_mib: int) -> tuple[str, str]:
+    """How a limit reads back: exactly, or from 1 GiB up in whole GiB, rounded down."""
+    exact = f"{limit_mib}M"
+    return exact, f"{limit_mib // 1024}G" if limit_mib >= 1024 else exact
+
+
+class Control:
+    def __init__(self, program: Path, env: Mapping[str, str], pipe: Path) -> None:
+        self._program = program
+        self._env = {**env, "CUDA_MPS_PIPE_DIRECTORY": str(pipe)}
+
+    def ask(self, *lines: str) -> list[str]:
+        """The reply's lines. Raises CommandFailed if no daemon answers."""
+        text = "".join(f"{line}\n" for line in lines)
+        return commands.run([self._program], self._env, TIMEOUT_SECONDS, text).strip().splitlines()
+
+    def set_limits(self, limit_mib: int | None, percent: int | None) -> None:
+        """They bind the next server, never a running one."""
+        lines = [f"set_default_device_pinned_mem_limit {_DEVICE} {limit_mib}M"] if limit_mib else []
+        lines += [f"set_default_active_thread_percentage {percent}"] if percent else []
+        if lines:
+            self.ask(*lines)
+
+    def verify(self, limit_mib: int | None, percent: int | None) -> None:
+        """Raises unless the daemon answers and has these limits."""
+        reply = self.ask(
+            "get_default_active_thread_percentage", f"get_default_device_pinned_mem_limit {_DEVICE}"
+        )
+        threads, memory = [line.strip() for line in [*reply, "", ""][:2]]
+        if not threads.replace(".", "", 1).isdecimal():
+            raise LimitNotInForce(f"the MPS daemon answered {threads[:100]!r} in place of its settings")
+        if percent and float(threads) != percent:
+            raise LimitNotInForce(f"the MPS daemon has a compute limit of {threads}%, not {percent}%")
+        if limit_mib and memory not in limit_replies(limit_mib):
+            raise LimitNotInForce(
+                f"the MPS daemon's memory limit reads back as {memory[:100] or 'none'}, not {limit_mib}M"
+            )
+
+    def servers(self) -> list[int]:
+        return self._pids("get_server_list")
+
+    def clients(self, server: int) -> list[int]:
+        return self._pids(f"get_client_list {server}")
+
+    def terminate_client(self, server: int, client: int) -> bool:
+        """Ends the client's GPU work without harm to its neighbours. The process itself lives on."""
+        return self.ask(f"terminate_client {server} {client}") == ["0"]
+
+    def shut_down(self, server: int) -> None:
+        """Clients first: forcing a server down under work in flight can hang the GPU."""
+        for client in self.clients(server):
+            self.terminate_client(server, client)
+        self.ask(f"shutdown_server {server} -f")
+
+    def _pids(self, command: str) -> list[int]:
+        return [int(line) for line in self.ask(command) if line.strip().isdecimal()]
