@@ -1,0 +1,138 @@
+"""`aliquot claim`."""
+
+import json
+import re
+from enum import StrEnum
+from fractions import Fraction
+from typing import Annotated
+
+import typer
+import yaml
+
+from aliquot.cli import options
+from aliquot.kube import offers, resources
+from aliquot.kube.client import Client
+from aliquot.kube.resources import ResourceApi
+from aliquot.model import fields, names, portion, template
+from aliquot.model.claim_config import ComputeMode
+from aliquot.model.errors import AliquotError
+from aliquot.model.template import Ask, Cluster, Paths, Size
+
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+
+class Manifest(StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes what only kubectl's YAML reader takes for a number or a boolean, such as 1e3 or y."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[yn]$|[0-9][-0-9a-fox.]*$"), None)
+
+
+def run(
+    name: Annotated[str, typer.Option(help="The template's name.")] = "gpu",
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="A share of one GPU, such as 10Gi.")
+    ] = None,
+    part: Annotated[
+        str | None,
+        typer.Option("--portion", metavar="PART", help="A part of whichever GPU is chosen: 0.5, 1/3 or 25%."),
+    ] = None,
+    gpus: Annotated[int, typer.Option(help="Whole GPUs on one partition: 1, 2, 4, 8 or 16.")] = 1,
+    limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="A burst ceiling above the share: a size, or with --portion a portion."
+        ),
+    ] = None,
+    mode: Annotated[ComputeMode, typer.Option(help="How a share uses compute.")] = ComputeMode.TIME_SLICING,
+    model: Annotated[
+        str | None, typer.Option(help="Only GPUs whose name has these words, such as H100.")
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The template's namespace.")
+    ] = None,
+    output: Annotated[
+        Manifest, typer.Option("--output", "-o", help="The manifest's format.")
+    ] = Manifest.YAML,
+    driver_name: options.DriverName = names.DRIVER_NAME,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+) -> None:
+    """Print a ResourceClaimTemplate for this cluster. With no size, it asks for a whole GPU."""
+    metadata = _metadata(name, namespace)
+    size = _size(memory, part)
+    paths = Paths(size="--memory" if part is None else "--portion")
+    ask = Ask(size, _limit(limit, size), mode, gpus, model, paths)
+    template.check(ask)
+    served, cluster = _look(ask, driver_name, kubeconfig, context)
+    claim = template.build(ask, cluster)
+    for warning in claim.warnings:
+        _warn(warning)
+    manifest = {
+        "apiVersion": served.api_version,
+        "kind": "ResourceClaimTemplate",
+        "metadata": metadata,
+        "spec": {"spec": served.claim_to_server(claim.spec)},
+    }
+    if output is Manifest.JSON:
+        typer.echo(json.dumps(manifest, indent=2))
+    else:
+        typer.echo(yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, width=10_000), nl=False)
+
+
+def _metadata(name: str, namespace: str | None) -> dict[str, str]:
+    if len(name) > 253 or not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name):
+        raise fields.invalid("--name", name, "lower-case letters, digits, '-' and '.', such as half-gpu")
+    if namespace is None:
+        return {"name": name}
+    if len(namespace) > 63 or not re.fullmatch(_LABEL, namespace):
+        raise fields.invalid("--namespace", namespace, "lower-case letters, digits and '-', such as team-a")
+    return {"name": name, "namespace": namespace}
+
+
+def _size(memory: str | None, part: str | None) -> Size | None:
+    if memory is not None and part is not None:
+        raise AliquotError("--memory and --portion both give the size; use one of them")
+    if memory is not None:
+        try:
+            return fields.size_mib(memory, "--memory")
+        except AliquotError as error:
+            raise AliquotError(f"{error}; for half a GPU, use --portion 0.5") from None
+    return None if part is None else portion.parse(part, "--portion")
+
+
+def _limit(limit: str | None, size: Size | None) -> Size | None:
+    if limit is None:
+        return None
+    if isinstance(size, Fraction) and not limit.strip()[-1:].isalpha():
+        return portion.parse(limit, "--limit")
+    return fields.size_mib(limit, "--limit")
+
+
+def _look(
+    ask: Ask, driver_name: str, kubeconfig: str | None, context: str | None
+) -> tuple[ResourceApi, Cluster]:
+    """As much of the cluster as the user may read. Only a portion or a model can't do without it."""
+    served = ResourceApi("v1", (1, 34, 0))
+    try:
+        api = Client.connect(kubeconfig, context)
+        served = resources.discover(api)
+        cluster = Cluster(driver_name, served.server, offers.read(api, served, driver_name))
+    except AliquotError as error:
+        if ask.model is not None or not (ask.whole or isinstance(ask.size, int)):
+            path = ask.paths.size if ask.model is None else ask.paths.model
+            raise AliquotError(f"{path} needs to list the cluster's ResourceSlices: {error}") from error
+        _warn(f"written for {served.api_version} and not checked against any GPU: {error}")
+        return served, Cluster(driver_name, served.server)
+    if not cluster.offers:
+        _warn(f"no node publishes a GPU of {driver_name}; `aliquot doctor` says why")
+    return served, cluster
+
+
+def _warn(text: str) -> None:
+    typer.echo(f"aliquot: warning: {text}", err=True)
