@@ -1,0 +1,1 @@
+"""The optional admission webhook: errors at apply time, and KAI Scheduler's annotations as claims."""

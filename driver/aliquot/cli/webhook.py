@@ -1,0 +1,52 @@
+"""`aliquot webhook`."""
+
+from typing import Annotated
+
+import typer
+
+from aliquot.admission.webhook import Settings, Webhook
+from aliquot.cli import options
+from aliquot.kube.client import Client
+from aliquot.model import names
+from aliquot.system import logs
+from aliquot.system.logs import LogLevel
+
+_YEAR = 365 * 24 * 3600
+
+
+def run(
+    namespace: Annotated[str, typer.Option(envvar="ALIQUOT_NAMESPACE", help="The namespace of its Secret.")],
+    name: Annotated[
+        str, typer.Option(envvar="ALIQUOT_NAME", help="The name of its Secret and webhook configurations.")
+    ] = "aliquot-webhook",
+    address: Annotated[
+        str | None, typer.Option(envvar="ALIQUOT_ADDRESS", help="The address to listen on. Without it: all.")
+    ] = None,
+    port: Annotated[
+        int,
+        typer.Option(envvar="ALIQUOT_PORT", min=1, max=65535, help="The HTTPS port for reviews and probes."),
+    ] = 9443,
+    certificate_seconds: Annotated[
+        int,
+        typer.Option(
+            envvar="ALIQUOT_CERTIFICATE_SECONDS", min=10, max=10 * _YEAR, help="How long a certificate lasts."
+        ),
+    ] = _YEAR,
+    keep_seconds: Annotated[
+        int,
+        typer.Option(
+            envvar="ALIQUOT_KEEP_SECONDS",
+            min=2,
+            max=_YEAR,
+            help="How long after its last new pod a translated template stays, if no pod uses it.",
+        ),
+    ] = 600,
+    driver_name: options.DriverName = names.DRIVER_NAME,
+    kubeconfig: options.Kubeconfig = None,
+    log_level: options.Level = LogLevel.INFO,
+) -> None:
+    """Serve the admission webhook, which checks claims and turns KAI's annotations into claims."""
+    logs.configure(log_level)
+    settings = Settings(driver_name, namespace, name, address, port, certificate_seconds, keep_seconds)
+    # The API server waits 10 s for a translation, which takes several requests.
+    Webhook(Client.connect(kubeconfig, timeout=8), settings).run()

@@ -1,0 +1,59 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from aliquot.admission import server
+from aliquot.admission.review import Verdict
+from aliquot.kube.client import ApiError
+
+REQUEST = {"uid": "42", "kind": {"kind": "Pod"}, "object": {}}
+REVIEW = json.dumps({"apiVersion": "admission.k8s.io/v1", "request": REQUEST})
+
+
+def send(path, body=None, judge=lambda _: Verdict(), ready=True):
+    async def exchange():
+        async with TestClient(TestServer(server.application({"/mutate": judge}, lambda: ready))) as client:
+            response = await client.request("GET" if body is None else "POST", path, data=body)
+            return response.status, await response.text()
+
+    return asyncio.run(exchange())
+
+
+def test_an_answer_has_the_reviews_uid_and_each_warning_once():
+    status, text = send("/mutate", REVIEW, lambda _: Verdict(["a", "b", "a"]))
+
+    assert (status, json.loads(text)["response"]) == (
+        200,
+        {"uid": "42", "allowed": True, "warnings": ["a", "b"]},
+    )
+
+
+def test_nothing_is_judged_before_the_cluster_has_been_read():
+    statuses = [send(*call, ready=False)[0] for call in (["/healthz"], ["/readyz"], ["/mutate", REVIEW])]
+
+    assert statuses == [200, 503, 503]
+
+
+def test_a_pod_whose_template_could_not_be_made_is_refused():
+    def judge(_):
+        raise ApiError(403, "exceeded quota")
+
+    response = json.loads(send("/mutate", REVIEW, judge)[1])["response"]
+
+    assert not response["allowed"]
+    assert "exceeded quota" in response["status"]["message"]
+
+
+@pytest.mark.parametrize(("chunks", "status"), [(server.MAX_BYTES // 65536 + 1, 413), (1, 408)])
+def test_a_body_that_never_ends_is_refused(chunks, status, monkeypatch):
+    if status == 408:
+        monkeypatch.setattr(server, "_READ_SECONDS", 0.05)
+
+    async def body():
+        for _ in range(chunks):
+            yield b" " * 65536
+        await asyncio.Event().wait()
+
+    assert send("/mutate", body())[0] == status
