@@ -1,0 +1,1 @@
+"""Who uses each GPU: from process to pod to claim."""

@@ -1,0 +1,93 @@
+"""Acts on findings: an Event at once, and by policy an eviction when the next sample agrees."""
+
+from collections.abc import Callable
+
+from aliquot.config.node import Action, Policies
+from aliquot.kube.client import ApiError
+from aliquot.kube.events import Events
+from aliquot.kube.pods import Pod
+from aliquot.system.loops import Loop
+from aliquot.usage.sample import Sample
+from aliquot.watchdog import findings
+from aliquot.watchdog.findings import Finding, Reason
+
+_IDLE_SECONDS = 3600
+_HIDDEN_SAMPLES = 3
+# An evicted pod of theirs is back on the same node at once.
+_PINNED_TO_NODE = ("Node", "DaemonSet")
+
+
+class Watchdog:
+    def __init__(
+        self,
+        events: Events,
+        evict: Callable[[Pod], object],
+        *,
+        policies: Callable[[], Policies],
+        is_leader: Callable[[], bool],
+    ) -> None:
+        self._events = events
+        self._evict = evict
+        self._policies = policies
+        self._is_leader = is_leader
+        self._suspects: set[str] = set()
+        self._confirmed: list[Finding] = []
+        self._evicted: set[str] = set()
+        self._hidden: dict[int, int] = {}
+        # Evictions wait for the API server, and samples must not.
+        self.loop = Loop("watchdog", self.enforce, _IDLE_SECONDS)
+
+    def observe(self, sample: Sample) -> None:
+        if not self._is_leader():
+            self._suspects, self._confirmed = set(), []
+            return
+        found = findings.find(sample)
+        for finding in found:
+            self._events.emit(finding.pod.subject, finding.reason, finding.message, key=finding.key)
+        evictable = [finding for finding in found if finding.evictable]
+        self._confirmed = [finding for finding in evictable if finding.key in self._suspects]
+        self._suspects = {finding.key for finding in evictable}
+        if self._confirmed:
+            self.loop.wake()
+        self._report_hidden(sample)
+
+    def enforce(self) -> None:
+        """A refused eviction is tried again with the next sample that still calls for it."""
+        due = self._confirmed
+        self._evicted &= {finding.pod.uid for finding in due}
+        for finding in due:
+            current = any(finding.key == each.key for each in self._confirmed)
+            if current and self._is_leader() and self._wanted(finding):
+                self._remove(finding)
+
+    def _wanted(self, finding: Finding) -> bool:
+        policies = self._policies()
+        action = policies.over_limit if finding.reason is Reason.OVER_LIMIT else policies.unclaimed
+        return action is Action.EVICT and finding.pod.uid not in self._evicted
+
+    def _remove(self, finding: Finding) -> None:
+        pod = finding.pod
+        if pod.controller in _PINNED_TO_NODE:
+            self._not_evicted(finding, f"its {pod.controller} would start it here again")
+            return
+        try:
+            self._evict(pod)
+        except ApiError as error:
+            self._not_evicted(finding, str(error))
+            return
+        self._evicted.add(pod.uid)
+        self._events.emit(pod.subject, "GpuPodEvicted", f"evicted: {finding.message}", key=finding.key)
+
+    def _not_evicted(self, finding: Finding, cause: str) -> None:
+        message = f"not evicted for {finding.reason}: {cause}"
+        self._events.emit(finding.pod.subject, "GpuEvictionFailed", message, key=finding.key)
+
+    def _report_hidden(self, sample: Sample) -> None:
+        pids = {pid for usage in sample.gpus for pid in usage.hidden_pids}
+        self._hidden = {pid: self._hidden.get(pid, 0) + 1 for pid in pids}
+        if lasting := [pid for pid, count in self._hidden.items() if count >= _HIDDEN_SAMPLES]:
+            message = (
+                f"the GPU driver lists PID {min(lasting)}, which the plugin can't find, so its use is "
+                "not watched. The plugin needs hostPID, on a node that is not itself a container"
+            )
+            self._events.emit(self._events.node, "GpuProcessesHidden", message, key="hidden")
