@@ -1,0 +1,1 @@
+"""Checks a node and a cluster, and says how to mend each finding."""
