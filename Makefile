@@ -3,8 +3,13 @@ BIN := .venv/bin
 READY := .venv/.installed
 PROTOS := $(wildcard protos/aliquot/kubelet/protos/*.proto)
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos
+ENGINE ?= docker
+IMAGE ?= localhost/aliquot
+TAG ?= $(shell sed -n 's/^appVersion: //p' manifests/chart/Chart.yaml)
+INSTALL = helm upgrade --install aliquot manifests/chart --namespace aliquot --create-namespace --wait \
+  --set-string 'image.repository=$(IMAGE),image.tag=$(TAG)'
 
-.PHONY: help venv demo up down kubectl test test-unit lint format generate
+.PHONY: help venv demo up down kubectl test test-unit lint format generate image gke kind
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -43,6 +48,7 @@ lint: $(READY) ## Check style, types, layers and generated files
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(PROTOC) --python_out=$$fresh --pyi_out=$$fresh $(PROTOS) && \
 	  diff -r -x __init__.py -x __pycache__ $$fresh/aliquot/kubelet/protos driver/aliquot/kubelet/protos || \
 	  { echo 'The gRPC stubs are stale: run make generate'; exit 1; }
+	$(BIN)/python -m e2e.chart --check
 
 format: $(READY) ## Fix what the linter can
 	$(BIN)/ruff check --fix-only
@@ -50,3 +56,21 @@ format: $(READY) ## Fix what the linter can
 
 generate: $(READY) ## Rewrite the generated files
 	$(PROTOC) --python_out=driver --pyi_out=driver $(PROTOS)
+	$(BIN)/python -m e2e.chart
+
+image: ## Build the image: make image IMAGE=REGISTRY/aliquot ENGINE=podman
+	$(ENGINE) build --file Containerfile --tag '$(IMAGE):$(TAG)' $(BUILD_ARGS) .
+
+gke: ## Build, push and install in the current context: make gke IMAGE=REGISTRY/aliquot
+	@case '$(IMAGE)' in localhost/*) echo 'Name your registry: make gke IMAGE=REGISTRY/aliquot'; exit 1;; esac
+	$(MAKE) image
+	$(ENGINE) push '$(IMAGE):$(TAG)'
+	$(INSTALL) --values manifests/gke/values.yaml $(ARGS)
+
+kind: export KIND_EXPERIMENTAL_PROVIDER = $(ENGINE)
+kind: image ## Create a kind cluster with simulated GPUs, and install there
+	kind get clusters | grep -qx aliquot || kind create cluster --config manifests/kind/cluster.yaml
+	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && \
+	  $(ENGINE) save --output $$folder/image.tar '$(IMAGE):$(TAG)' && \
+	  kind load image-archive --name aliquot $$folder/image.tar
+	$(INSTALL) --kube-context kind-aliquot --values manifests/kind/values.yaml $(ARGS)

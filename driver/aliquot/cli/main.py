@@ -46,3 +46,7 @@ def main() -> None:
     except AliquotError as error:
         typer.echo(f"aliquot: {error}", err=True)
         sys.exit(1)
+    except OSError as error:
+        hint = "; this command needs root" if isinstance(error, PermissionError) else ""
+        typer.echo(f"aliquot: {error}{hint}", err=True)
+        sys.exit(1)

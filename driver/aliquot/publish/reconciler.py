@@ -18,6 +18,8 @@ log = structlog.get_logger()
 class FieldsDropped(AliquotError):
     """The server stored something other than what was sent."""
 
+    retry_after = 0.0
+
 
 def matches(stored: Iterable[Json], wanted: Sequence[Json], node_uid: str) -> bool:
     by_name = {item["metadata"]["name"]: item for item in stored}

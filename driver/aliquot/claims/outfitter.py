@@ -1,0 +1,72 @@
+"""Makes and removes all that a prepared claim needs on the node, but for its record."""
+
+from collections.abc import Collection
+
+from aliquot.claims.cdi import Specs
+from aliquot.enforcement import mps_client
+from aliquot.enforcement.edits import LimitEdits
+from aliquot.enforcement.mps_client import MpsClient
+from aliquot.hardware.toolkit import Edits, Toolkit
+from aliquot.model.device import Catalog
+from aliquot.model.errors import AliquotError
+from aliquot.model.gpu import Gpu, Inventory, MigInstance
+from aliquot.model.share import Grant, PreparedClaim
+
+
+class Outfitter:
+    def __init__(self, specs: Specs, toolkit: Toolkit, limits: LimitEdits, mps: MpsClient) -> None:
+        self.specs = specs
+        self.mps = mps
+        self._toolkit = toolkit
+        self._limits = limits
+
+    def set_up(self, record: PreparedClaim, inventory: Inventory, catalog: Catalog, *, wait: bool) -> bool:
+        """Says whether the CDI spec had to be written. With `wait`, limits are in force by then.
+
+        Without, the hook keeps containers from starting until they are.
+        """
+        requests = {request.id: request for request in mps_client.requests(record)}
+        common: Edits = {}
+        own = []
+        for grant in record.grants:
+            common, nodes = self._toolkit.edits(inventory, *_hardware(grant, inventory))
+            request = requests.get(grant.id)
+            own.append(
+                (nodes, self._limits.of(record.claim, grant, request, shared_shm=catalog.mps_shared_shm))
+            )
+        if wait:
+            self.mps.engage(list(requests.values()))
+        else:
+            for request in requests.values():
+                self.mps.mailbox.post(request)
+        return self.specs.write(record, common, own)
+
+    def in_force(self, record: PreparedClaim) -> bool:
+        return all(map(self.mps.served, mps_client.requests(record)))
+
+    def tear_down(self, uid: str, mps_grants: Collection[str]) -> None:
+        """The spec goes first, so that no container can start on what is being taken away."""
+        self.specs.remove(uid)
+        self.mps.release(mps_grants)
+
+    def mps_grants(self, uid: str) -> list[str]:
+        """For a claim that has no readable record."""
+        return [key for key, item in self.mps.mailbox.requests().items() if item and item.claim.uid == uid]
+
+    def uids(self) -> set[str]:
+        """The claims that have anything set up."""
+        return self.specs.uids() | {item.claim.uid for item in self.mps.mailbox.requests().values() if item}
+
+
+def _hardware(grant: Grant, inventory: Inventory) -> tuple[Gpu, MigInstance | None]:
+    """By UUID: within one boot a claim never moves to another card."""
+    for gpu in inventory.gpus:
+        if grant.uuid == gpu.uuid and not gpu.mig_enabled:
+            return gpu, None
+        for instance in gpu.mig_instances:
+            if grant.uuid == instance.uuid:
+                return gpu, instance
+    raise AliquotError(
+        f"{grant.asked.device} ({grant.uuid}) is no longer on the node"
+        f"{': ' + inventory.problem if inventory.problem else '; delete the pod to have it scheduled again'}"
+    )

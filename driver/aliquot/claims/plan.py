@@ -1,0 +1,151 @@
+"""Resolves what the scheduler gave a claim against the node's hardware, or says why it can't be served."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from aliquot.model import device as devices
+from aliquot.model import quantity
+from aliquot.model.allocation import Assignment
+from aliquot.model.claim_config import ComputeMode, GpuConfig
+from aliquot.model.device import Catalog, Device, DeviceType, Enforcement
+from aliquot.model.errors import AliquotError
+from aliquot.model.share import Grant, GrantKind, MpsRole
+
+
+def grants(uid: str, assignments: Sequence[Assignment], catalog: Catalog) -> tuple[Grant, ...]:
+    planned = []
+    for asked in assignments:
+        try:
+            planned.append(_grant(uid, asked, catalog))
+        except AliquotError as error:
+            raise AliquotError(f"request {asked.request}: {error}") from error
+    _check_one_pipe(planned)
+    return tuple(planned)
+
+
+def _grant(uid: str, asked: Assignment, catalog: Catalog) -> Grant:
+    device = _find(asked.device, catalog)
+    gpu = device.parent.gpu
+    identity = "/".join((uid, asked.device, asked.share_id or "", asked.request))
+    whole = Grant(
+        id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        asked=asked,
+        kind=GrantKind.WHOLE,
+        gpu=gpu.name,
+        gpu_uuid=gpu.uuid,
+        uuid=device.mig.uuid if device.mig else gpu.uuid,
+        index=gpu.index,
+        minor=gpu.minor,
+        product_name=gpu.product_name,
+        total_mib=gpu.total_mib,
+        memory_mib=device.memory_mib,
+        limit_mib=device.memory_mib if device.mig else gpu.allocatable_mib,
+    )
+    if asked.admin_access:
+        return replace(whole, kind=GrantKind.ADMIN, memory_mib=0)
+    if device.mig:
+        _check_mig_config(asked.config, device)
+        return replace(whole, kind=GrantKind.MIG, enforcement=Enforcement.HARDWARE)
+    share = min(asked.consumed_mib or device.memory_mib, device.memory_mib)
+    # The capacity may have moved by a server's worth since the claim was allocated.
+    entire = device.type is DeviceType.GPU and share >= gpu.allocatable_mib - catalog.mps_server_mib
+    config = asked.config
+    if entire and config.compute_mode is not ComputeMode.SM_SHARING and not config.compute_percent:
+        config.limit_mib(share)
+        return replace(whole, cgroup_limits=device.parent.abilities.cgroup_limits)
+    return _fraction(replace(whole, kind=GrantKind.FRACTION, memory_mib=share), device, catalog)
+
+
+def _find(name: str, catalog: Catalog) -> Device:
+    if device := catalog.find(name):
+        return device
+    if name.startswith(devices.PLACEHOLDER_PREFIX):
+        raise AliquotError(
+            f"{name} is a placeholder, not a GPU; have the DeviceClass select on the attribute `type` "
+            "(gpu, fraction or mig) or `fractions`, then create the pod and its claim again"
+        )
+    if reason := catalog.withheld.get(devices.parent_name(name)):
+        raise AliquotError(f"{name} is withheld: {reason}")
+    if not catalog.gpus:
+        raise AliquotError(f"this node offers no GPU: {catalog.problem or 'all are withheld'}")
+    raise AliquotError(
+        f"unknown device {name}; this node has {', '.join(catalog.gpus)}. "
+        "Delete the pod and its claim to have them scheduled again"
+    )
+
+
+def _check_mig_config(config: GpuConfig, device: Device) -> None:
+    bursts = config.limit_mib(device.memory_mib) > device.memory_mib
+    if bursts or config.compute_percent or config.compute_mode is ComputeMode.SM_SHARING:
+        raise AliquotError(
+            "a MIG instance has fixed memory and compute; leave out memoryLimit and computePercent, "
+            "and use computeMode time-slicing"
+        )
+
+
+def _fraction(grant: Grant, device: Device, catalog: Catalog) -> Grant:
+    abilities, config = device.parent.abilities, grant.asked.config
+    if not abilities.fractions:
+        raise AliquotError(f"no limit can be enforced on {grant.gpu}: {abilities.reason}. Ask for all of it")
+    mode = config.compute_mode or ComputeMode.TIME_SLICING
+    if mode is ComputeMode.SM_SHARING and not abilities.sm_sharing:
+        raise AliquotError(
+            "computeMode: sm-sharing needs multi-user MPS (driver 555 or later), which this node lacks; "
+            "use time-slicing, or the class sm-sharing.aliquot.dev, which picks a GPU that has it"
+        )
+    limit = min(config.limit_mib(grant.memory_mib), device.parent.capacity_mib)
+    if limit > grant.memory_mib and not abilities.burst:
+        raise AliquotError(
+            f"memoryLimit: {quantity.format_mib(limit)} is above the share of "
+            f"{quantity.format_mib(grant.memory_mib)}, and {grant.gpu} does not allow burst, which needs the "
+            "kernel tier and `burst: true` in the node config; "
+            "leave it out, or select on the attribute `burst`"
+        )
+    grant = replace(
+        grant,
+        limit_mib=limit,
+        compute_mode=mode,
+        compute_percent=config.compute_percent,
+        enforcement=abilities.enforcement,
+        cgroup_limits=abilities.cgroup_limits,
+    )
+    return _on_kernel(grant, device) if grant.enforcement is Enforcement.KERNEL else _on_mps(grant, catalog)
+
+
+def _on_kernel(grant: Grant, device: Device) -> Grant:
+    abilities = device.parent.abilities
+    if grant.compute_mode is ComputeMode.SM_SHARING:
+        role: MpsRole | None = MpsRole.NAMESPACE
+    elif grant.compute_percent:
+        raise AliquotError(
+            "computePercent needs MPS, which a time-sliced share on the kernel tier does not use; "
+            "add computeMode: sm-sharing, or leave it out"
+        )
+    else:
+        role = MpsRole.EVICTION if abilities.burst else None
+    # Without burst a soft limit guards against nobody, so it is left out where it would leak.
+    soft = 0 if abilities.soft_limits_leak and not abilities.burst else grant.memory_mib
+    return replace(grant, mps=role, soft_limit_mib=soft, can_evict=abilities.burst)
+
+
+def _on_mps(grant: Grant, catalog: Catalog) -> Grant:
+    if grant.compute_mode is ComputeMode.SM_SHARING:
+        return replace(grant, mps=MpsRole.SHARED)
+    if grant.memory_mib <= catalog.mps_server_mib:
+        raise AliquotError(f"a share must exceed the {catalog.mps_server_mib}Mi that its MPS server takes")
+    return replace(grant, mps=MpsRole.PRIVATE, limit_mib=grant.memory_mib - catalog.mps_server_mib)
+
+
+def _check_one_pipe(planned: Sequence[Grant]) -> None:
+    """The devices of one request always meet in one container. The hook sees to all other meetings."""
+    counts = Counter(grant.asked.request for grant in planned)
+    for grant in planned:
+        if counts[grant.asked.request] > 1 and grant.mps not in (None, MpsRole.EVICTION):
+            raise AliquotError(
+                f"request {grant.asked.request}: it gives one container {counts[grant.asked.request]} shares "
+                "under MPS, but a process can use only one MPS pipe; use count: 1 and a request for each "
+                "container, or select GPUs whose `enforcement` is kernel and use time-slicing"
+            )

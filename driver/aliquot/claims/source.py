@@ -1,0 +1,54 @@
+"""Reads ResourceClaims from the API server."""
+
+from collections.abc import Collection
+
+from aliquot.kube.client import Client, Json, NotFound
+from aliquot.kube.resources import Discovery
+from aliquot.model import allocation
+from aliquot.model.allocation import Assignment, ClaimRef
+from aliquot.model.errors import AliquotError
+
+
+class ClaimGone(AliquotError):
+    """The server itself said that the claim no longer exists."""
+
+
+class ClaimSource:
+    def __init__(self, api: Client, discovery: Discovery, driver_name: str, node_name: str) -> None:
+        self._api = api
+        self._discovery = discovery
+        self._driver_name = driver_name
+        self._node_name = node_name
+
+    def url(self, claim: ClaimRef, subresource: str = "") -> str:
+        return self._discovery.get().path("resourceclaims", claim.name, claim.namespace, subresource)
+
+    def get(self, claim: ClaimRef) -> Json:
+        remedy = "delete the pod, so that its successor gets a claim that exists"
+        try:
+            found = self._api.get(self.url(claim))
+        except NotFound as error:
+            raise ClaimGone(f"the claim no longer exists; {remedy}") from error
+        if (uid := found.get("metadata", {}).get("uid")) != claim.uid:
+            raise ClaimGone(f"the claim was replaced: its UID is now {uid}, not {claim.uid}; {remedy}")
+        return found
+
+    def find(self, uids: Collection[str]) -> dict[ClaimRef, Json]:
+        """Searches the whole cluster, so it is for claims whose names have been lost."""
+        return {
+            ClaimRef(metadata["namespace"], metadata["name"], metadata["uid"]): item
+            for item in self._api.items(self._discovery.get().path("resourceclaims"))
+            if (metadata := item["metadata"])["uid"] in uids
+        }
+
+    def assignments(self, found: Json) -> list[Assignment]:
+        ours = allocation.assignments(found, self._driver_name)
+        if not ours:
+            raise AliquotError(f"the claim has no device of the driver {self._driver_name}")
+        for asked in ours:
+            if asked.pool != self._node_name:
+                raise AliquotError(
+                    f"unknown device {asked.device}: it is in the pool {asked.pool}, and this node's is "
+                    f"{self._node_name}; leave the pod's nodeName to the scheduler"
+                )
+        return ours

@@ -1,0 +1,125 @@
+"""Shows in each claim's status what is in force. It is for people: nothing depends on it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+import structlog
+
+from aliquot.claims.source import ClaimGone, ClaimSource
+from aliquot.kube.client import ApiError, Client, Json
+from aliquot.model.share import Grant, PreparedClaim
+from aliquot.system.loops import Loop
+
+log = structlog.get_logger()
+
+_QUIET_SECONDS = 0.1
+_MAX_DELAY_SECONDS = 2.0
+_CONFLICT, _UNPROCESSABLE = 409, 422
+
+
+class StatusWriter:
+    def __init__(self, api: Client, source: ClaimSource, driver_name: str) -> None:
+        self._api = api
+        self._source = source
+        self._driver_name = driver_name
+        self._mutex = threading.Lock()
+        self._pending: dict[str, tuple[PreparedClaim, float]] = {}
+        self._busy = 0
+        self._last_busy = 0.0
+        self.loop = Loop("status", self._flush, interval=3600)
+
+    def publish(self, record: PreparedClaim) -> None:
+        with self._mutex:
+            self._pending[record.claim.uid] = (record, time.monotonic())
+        self.loop.wake()
+
+    def forget(self, uid: str) -> None:
+        with self._mutex:
+            self._pending.pop(uid, None)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Pods wait for Prepare and nobody waits for a status, so the latter gives way for a while."""
+        with self._mutex:
+            self._busy += 1
+        try:
+            yield
+        finally:
+            with self._mutex:
+                self._busy -= 1
+                self._last_busy = time.monotonic()
+
+    def _flush(self) -> None:
+        while True:
+            with self._mutex:
+                entry = next(iter(self._pending.values()), None)
+            if entry is None:
+                return
+            record, since = entry
+            now = time.monotonic()
+            if self._busy or now < self._last_busy + _QUIET_SECONDS:
+                time.sleep(_QUIET_SECONDS)
+                if now < since + _MAX_DELAY_SECONDS:
+                    continue
+            self._attempt(record)
+            with self._mutex:
+                if self._pending.get(record.claim.uid) is entry:
+                    del self._pending[record.claim.uid]
+
+    def _attempt(self, record: PreparedClaim) -> None:
+        try:
+            self._write(record)
+        except ClaimGone:
+            return
+        except ApiError as error:
+            if error.transient or error.status == _CONFLICT:
+                raise
+            log.warning("status not written", claim=str(record.claim), error=str(error))
+
+    def _write(self, record: PreparedClaim) -> None:
+        claim = self._source.get(record.claim)
+        status = claim.get("status", {})
+        stored = status.get("devices") or []
+        # Two results that differ only in their request, as admin access can give, share one entry.
+        ours = {(g.asked.device, g.asked.share_id): self._entry(g) for g in reversed(record.grants)}
+        listed = {
+            (e["device"], e.get("shareID")): e.get("data") for e in stored if e["driver"] == self._driver_name
+        }
+        if "allocation" not in status or listed == {key: entry["data"] for key, entry in ours.items()}:
+            return
+        devices = [
+            *(entry for entry in stored if entry["driver"] != self._driver_name),
+            *reversed(ours.values()),
+        ]
+        url = self._source.url(record.claim, "status")
+        guard = {"resourceVersion": claim["metadata"]["resourceVersion"]}
+        try:
+            self._api.patch(url, {"metadata": guard, "status": {"devices": devices}})
+        except ApiError as error:
+            # Opaque config is compared byte for byte, and a patch and a replace write it differently.
+            if error.status != _UNPROCESSABLE:
+                raise
+            self._api.replace(url, {**claim, "status": {**status, "devices": devices}})
+
+    def _entry(self, grant: Grant) -> Json:
+        share = {"shareID": grant.asked.share_id} if grant.asked.share_id else {}
+        data = {
+            "uuid": grant.uuid,
+            "index": grant.index,
+            "minor": grant.minor,
+            "memoryMiB": grant.memory_mib,
+            "limitMiB": grant.limit_mib,
+            "computeMode": grant.compute_mode.value,
+            "enforcement": grant.enforcement.value,
+        }
+        if grant.compute_percent:
+            data["computePercent"] = grant.compute_percent
+        return {
+            "driver": self._driver_name,
+            "pool": grant.asked.pool,
+            "device": grant.asked.device,
+            **share,
+            "data": data,
+        }

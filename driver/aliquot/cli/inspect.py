@@ -1,0 +1,101 @@
+"""`aliquot inspect`."""
+
+import json
+import re
+import socket
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from aliquot.cli import options, wiring
+from aliquot.config import file as config_file
+from aliquot.config.node import NodeConfig
+from aliquot.enforcement.tiers import Prober
+from aliquot.hardware.discovery import Scanner
+from aliquot.hardware.host import Host
+from aliquot.hardware.nvml import Nvml
+from aliquot.model import names, quantity
+from aliquot.model.device import Catalog, Layout
+from aliquot.model.errors import AliquotError
+from aliquot.publish import catalog as catalogs
+from aliquot.publish import layout as layouts
+from aliquot.publish import slices
+from aliquot.publish.features import Features
+from aliquot.publish.layout import Offer
+
+_HOSTNAME = socket.gethostname().lower()
+
+Release = Annotated[str, typer.Option("--kubernetes", help="The release of the cluster to assume.")]
+Gates = Annotated[
+    bool, typer.Option("--gates/--no-gates", help="Assume that consumable capacity and device taints are on.")
+]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", help="A node label, KEY=VALUE, for the config's overrides.")
+]
+
+
+def run(
+    output: options.Output = options.Format.TEXT,
+    config: wiring.Config = None,
+    label: Labels = None,
+    kubernetes: Release = "1.34",
+    gates: Gates = True,
+    node_name: wiring.NodeName = _HOSTNAME,
+    driver_name: options.DriverName = names.DRIVER_NAME,
+    driver_root: wiring.DriverRoot = Path("/"),
+    host_driver_root: wiring.HostDriverRoot = None,
+    cgroup_root: wiring.CgroupRoot = wiring.CGROUP_ROOT,
+    simulate: wiring.Simulate = None,
+    sim_dir: wiring.SimDir = None,
+) -> None:
+    """Show the ResourceSlices that this node would publish. Needs no cluster."""
+    release = re.fullmatch(r"v?1\.(\d{2})(?:\.(\d{1,3}))?", kubernetes)
+    if release is None:
+        raise typer.BadParameter("use a release such as 1.34 or 1.36.2", param_hint="--kubernetes")
+    features = Features((1, int(release[1]), int(release[2] or 0)), consumable_capacity=gates, taints=gates)
+    settings = config_file.load(config, dict(entry.partition("=")[::2] for entry in label or ()))
+    catalog = _catalog(wiring.host(simulate, sim_dir, driver_root, host_driver_root, cgroup_root), settings)
+    layout = layouts.choose(settings, consumable_capacity=gates)
+    offers = layouts.offers(catalog, settings, layout)
+    if output is options.Format.JSON:
+        pool = slices.Pool(node_name, driver_name, simulated=bool(simulate))
+        items = slices.render(pool, catalog, settings, offers, features)
+        typer.echo(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=2))
+    else:
+        _show(catalog, offers, layout, simulated=bool(simulate))
+
+
+def _catalog(host: Host, config: NodeConfig) -> Catalog:
+    inventory = Scanner(host, Nvml(host)).scan()
+    if inventory.driver is None or not inventory.gpus:
+        raise AliquotError(f"{inventory.problem}. To try Aliquot with no GPU, add --simulate h100x8")
+    with tempfile.TemporaryDirectory() as run_dir:
+        abilities = partial(Prober(host, Path(run_dir)).abilities, inventory.driver)
+        return catalogs.build(inventory, config, abilities, catalogs.Rivals(), {})
+
+
+def _show(catalog: Catalog, offers: Sequence[Offer], layout: Layout, *, simulated: bool) -> None:
+    table = Table(
+        "DEVICE", "TYPE", "INDEX", "MODEL", "MEMORY", "ENFORCEMENT", "RANK", box=None, pad_edge=False
+    )
+    for offer in offers:
+        device, gpu = offer.device, offer.device.parent.gpu
+        memory, tier = quantity.format_mib(device.memory_mib), device.parent.abilities.enforcement
+        cells = (device.name, device.type, gpu.index, gpu.product_name, memory, tier, offer.position.rank)
+        table.add_row(*(Text(str(cell)) for cell in cells))
+    version = catalog.driver.version if catalog.driver else ""
+    typer.echo(f"{'Simulated driver' if simulated else 'Driver'} {version}, {layout} layout")
+    Console(width=200).print(table)
+    for tier, reason in dict.fromkeys(
+        (g.abilities.enforcement, g.abilities.reason) for g in catalog.gpus.values()
+    ):
+        typer.echo(f"Enforcement is {tier} because {reason}.")
+    for name, reason in catalog.withheld.items():
+        typer.echo(f"{name} is withheld: {reason}.")

@@ -1,0 +1,103 @@
+"""Serves the plugin's sockets and registers them with the kubelet."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import structlog
+
+from aliquot.kubelet import dra, health
+from aliquot.kubelet.protos import registration_pb2 as pb
+from aliquot.kubelet.sockets import Sockets
+from aliquot.model.errors import AliquotError
+
+log = structlog.get_logger()
+
+_REGISTRATION = "pluginregistration.Registration"
+_WORKERS = 64  # A health stream holds one for its whole life, and a slow daemon holds one for each pod.
+_PROBE_SECONDS = 5
+_GRACE_SECONDS = 20
+
+
+class KubeletServer:
+    def __init__(self, sockets: Sockets, claims: dra.Claims, stream: health.HealthStream) -> None:
+        self._sockets = sockets
+        self._stream = stream
+        self._dra = grpc.server(
+            ThreadPoolExecutor(_WORKERS, "dra"), [*dra.handlers(claims), *stream.handlers()]
+        )
+        # The kubelet gives GetInfo one second, so it must never queue behind a Prepare.
+        self._registration = grpc.server(
+            ThreadPoolExecutor(2, "registration"), [self._registration_handler()]
+        )
+        self.registered = False
+        self._refusal = ""
+
+    def start(self) -> None:
+        self._sockets.claim()
+        for server, path in (
+            (self._dra, self._sockets.dra),
+            (self._registration, self._sockets.registration),
+        ):
+            server.add_insecure_port(f"unix:{path}")
+            server.start()
+
+    def stop(self) -> None:
+        """Deregisters, then lets calls in flight finish. A stopped server removes its own socket."""
+        self._registration.stop(None).wait()
+        stopped = self._dra.stop(_GRACE_SECONDS)
+        self._stream.close()
+        stopped.wait()
+
+    def check(self) -> None:
+        """Raises unless both sockets answer, as they would for the kubelet."""
+        if self._refusal:
+            raise AliquotError(f"the kubelet refused the plugin: {self._refusal}")
+        _call(self._sockets.registration, f"/{_REGISTRATION}/GetInfo")
+        _call(self._sockets.dra, f"/{dra.service_name('v1')}/NodePrepareResources")
+
+    def _registration_handler(self) -> grpc.GenericRpcHandler:
+        return grpc.method_handlers_generic_handler(
+            _REGISTRATION,
+            {
+                "GetInfo": grpc.unary_unary_rpc_method_handler(
+                    self._get_info, pb.InfoRequest.FromString, pb.PluginInfo.SerializeToString
+                ),
+                "NotifyRegistrationStatus": grpc.unary_unary_rpc_method_handler(
+                    self._notify,
+                    pb.RegistrationStatus.FromString,
+                    pb.RegistrationStatusResponse.SerializeToString,
+                ),
+            },
+        )
+
+    def _get_info(self, _request: object, _context: object) -> pb.PluginInfo:
+        return pb.PluginInfo(
+            type="DRAPlugin",
+            name=self._sockets.driver_name,
+            endpoint=str(self._sockets.dra),
+            supported_versions=[
+                *(f"{version}.DRAPlugin" for version in dra.VERSIONS),
+                *(f"{version}.DRAResourceHealth" for version in health.VERSIONS),
+            ],
+        )
+
+    def _notify(self, status: pb.RegistrationStatus, _context: object) -> pb.RegistrationStatusResponse:
+        self.registered = status.plugin_registered
+        self._refusal = "" if status.plugin_registered else status.error or "it gave no reason"
+        if self._refusal:
+            log.error("the kubelet refused the plugin", error=self._refusal)
+        else:
+            log.info("registered", socket=str(self._sockets.dra))
+        return pb.RegistrationStatusResponse()
+
+
+def _call(path: Path, method: str) -> None:
+    """Sends the empty message."""
+    options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+    try:
+        with grpc.insecure_channel(f"unix:{path}", options) as channel:
+            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
+            call(b"", timeout=_PROBE_SECONDS)
+    except grpc.RpcError as error:
+        raise AliquotError(f"{path} does not answer: {error.code().name}") from error

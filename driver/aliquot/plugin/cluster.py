@@ -1,0 +1,76 @@
+"""What the cluster says of this node: its Node, its ResourceSlices, and what the API server supports."""
+
+from collections.abc import Callable
+
+from aliquot.kube.client import Client, Json
+from aliquot.kube.mirror import Mirror
+from aliquot.kube.resources import Discovery
+from aliquot.publish import catalog, features
+from aliquot.publish.catalog import Rivals
+from aliquot.publish.features import Features
+from aliquot.publish.slices import Pool
+
+
+class ClusterView:
+    def __init__(
+        self, api: Client, discovery: Discovery, pool: Pool, on_change: Callable[[], object]
+    ) -> None:
+        self._api = api
+        self._discovery = discovery
+        self._pool = pool
+        self._nodes = Mirror(
+            "node",
+            api,
+            lambda: "/api/v1/nodes",
+            {"fieldSelector": f"metadata.name={pool.node_name}"},
+            trim=_trim_node,
+            on_change=on_change,
+        )
+        self.slices = Mirror(
+            "slices",
+            api,
+            lambda: discovery.refresh().path("resourceslices"),
+            {"fieldSelector": f"spec.nodeName={pool.node_name}"},
+            trim=_trim_slice,
+            on_change=on_change,
+        )
+        self.loops = [self._nodes.loop, self.slices.loop]
+        self.features: Features | None = None
+        self._probed_at_list = 0
+
+    @property
+    def node(self) -> Json | None:
+        """Its `uid`, `labels` and `allocatable`."""
+        return next(iter(self._nodes.items.values()), None)
+
+    def own_slices(self) -> list[Json]:
+        return [
+            item for item in self.slices.items.values() if item["spec"]["driver"] == self._pool.driver_name
+        ]
+
+    def rivals(self) -> Rivals:
+        allocatable = self.node["allocatable"] if self.node else {}
+        return catalog.find_rivals(allocatable, self.slices.items.values(), self._pool.driver_name)
+
+    def probe(self, *, force: bool = False) -> bool:
+        """Again after each break in the watch, which may have been an upgrade. True on a change."""
+        lists, known = self.slices.lists, self.features
+        if force or known is None or lists != self._probed_at_list:
+            group = self._discovery.get()
+            self.features = features.probe(self._api, group, self._pool.driver_name, self._pool.node_name)
+            self._probed_at_list = lists
+        return self.features != known
+
+
+def _trim_node(node: Json) -> Json:
+    allocatable = node.get("status", {}).get("allocatable", {})
+    return {
+        "uid": node["metadata"]["uid"],
+        "labels": node["metadata"].get("labels", {}),
+        "allocatable": {name: count for name, count in allocatable.items() if name.startswith("nvidia.com/")},
+    }
+
+
+def _trim_slice(item: Json) -> Json:
+    metadata = {key: item["metadata"][key] for key in ("name", "ownerReferences") if key in item["metadata"]}
+    return {"metadata": metadata, "spec": item["spec"]}

@@ -1,0 +1,172 @@
+"""`aliquot plugin`: the parts of one node's plugin, joined up and run."""
+
+import threading
+from collections.abc import Callable
+
+import structlog
+
+from aliquot import __version__
+from aliquot.claims.cdi import Specs
+from aliquot.claims.outfitter import Outfitter
+from aliquot.claims.preparer import Preparer
+from aliquot.claims.recovery import Recovery
+from aliquot.claims.service import ClaimService, Outcome
+from aliquot.claims.source import ClaimSource
+from aliquot.claims.status import StatusWriter
+from aliquot.claims.store import Store
+from aliquot.config.node import NodeConfig
+from aliquot.enforcement.edits import LimitEdits
+from aliquot.enforcement.mps_client import MpsClient
+from aliquot.hardware.host import Host
+from aliquot.hardware.nvml import Nvml
+from aliquot.hardware.toolkit import Toolkit
+from aliquot.kube.client import Client
+from aliquot.kube.events import Events
+from aliquot.kube.pods import NodePods
+from aliquot.kube.resources import Discovery
+from aliquot.kubelet.health import HealthStream
+from aliquot.kubelet.server import KubeletServer
+from aliquot.model import device
+from aliquot.model.device import Catalog
+from aliquot.model.errors import AliquotError
+from aliquot.plugin.cluster import ClusterView
+from aliquot.plugin.http import TEXT, HttpServer, Route
+from aliquot.plugin.offering import Offering
+from aliquot.plugin.publisher import Publisher
+from aliquot.plugin.settings import Settings
+from aliquot.plugin.upkeep import Upkeep
+from aliquot.system.locks import Lease
+from aliquot.system.loops import Loop
+
+log = structlog.get_logger()
+
+_ELECTION_SECONDS = 0.5
+
+
+class Node:
+    """Further duties attach themselves before `run`, through `loops`, `routes` and the listener lists."""
+
+    def __init__(self, settings: Settings, host: Host, api: Client) -> None:
+        self.settings = settings
+        self.host = host
+        self.api = api
+        self.nvml = Nvml(host)
+        self.store = Store(settings.state_dir)
+        self.lease = Lease(settings.state_dir / "locks" / "leader")
+        """Its holder publishes, sweeps, evicts and accrues usage."""
+        self.events = Events(api, settings.driver_name, settings.node_name)
+        self.pod_listeners: list[Callable[[], object]] = []
+        self.pods = NodePods(api, settings.node_name, self._pods_changed)
+        self.mps = MpsClient(host, settings.run_dir)
+
+        discovery = Discovery(api)
+        toolkit = Toolkit(host, settings.bin_dir, settings.run_dir)
+        limits = LimitEdits(host, settings.run_dir, settings.bin_dir, settings.mps_shm_dir)
+        cluster = ClusterView(api, discovery, settings.pool, self._cluster_changed)
+        self.offering = Offering(settings, host, self.nvml, cluster, self.events, (toolkit, limits))
+        self._publisher = Publisher(
+            api, discovery, settings.pool, cluster, self.offering, self.store, self.lease.held
+        )
+
+        outfitter = Outfitter(Specs(settings.cdi_dir, settings.driver_name), toolkit, limits, self.mps)
+        preparer = Preparer(self.store, outfitter, self.offering, self._report_damage)
+        source = ClaimSource(api, discovery, settings.driver_name, settings.node_name)
+        status = StatusWriter(api, source, settings.driver_name)
+        self.claims = ClaimService(source, preparer, outfitter.specs, status)
+        recovery = Recovery(self.store, outfitter, preparer, source, status.publish)
+        self._upkeep = Upkeep(
+            recovery, self.mps.mailbox, self.pods, self.events, settings.sockets, self.active
+        )
+
+        stream = HealthStream(settings.node_name, self._device_faults)
+        self._server = KubeletServer(settings.sockets, self.claims, stream)
+        self.offering.listeners += [self._publisher.loop.wake, self._upkeep.wake, stream.changed]
+        self.claims.listeners += [self._publisher.claim_changed, self._claim_changed]
+        self.routes: dict[str, Route] = {"/healthz": self._alive, "/readyz": self._ready}
+        self.loops: list[Loop] = [
+            *cluster.loops,
+            *self._upkeep.loops,
+            *(part.loop for part in (self.events, self.pods, self.offering, self._publisher, status)),
+        ]
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.offering.snapshot.catalog
+
+    @property
+    def config(self) -> NodeConfig:
+        return self.offering.snapshot.config
+
+    def active(self) -> bool:
+        """Whether this plugin is the leader, and has seen the hardware and the config."""
+        return self.lease.held() and self.offering.snapshot.features is not None
+
+    def run(self, stop: threading.Event) -> None:
+        """Slices, claims and MPS daemons all stay when it stops, so tenants notice nothing."""
+        http = HttpServer(self.settings.http_port, self.routes)
+        log.info(
+            "starting", version=__version__, node=self.settings.node_name, simulated=self.settings.simulated
+        )
+        self._server.start()
+        try:
+            self._elect()
+            for loop in self.loops:
+                loop.start()
+            http.start()
+            while not self.lease.held() and not stop.wait(_ELECTION_SECONDS):
+                self._elect()
+            stop.wait()
+        finally:
+            self._server.stop()
+            for loop in self.loops:
+                loop.stop()
+            log.info("stopped")
+
+    def _elect(self) -> None:
+        if self.lease.acquire():
+            log.info("leading")
+            self._publisher.loop.wake()
+            self._upkeep.wake()
+
+    def _cluster_changed(self) -> None:
+        self.offering.cluster_changed()
+        self._publisher.loop.wake()
+
+    def _pods_changed(self) -> None:
+        for listener in self.pod_listeners:
+            listener()
+
+    def _claim_changed(self, outcome: Outcome) -> None:
+        if outcome.error and self.store.damaged():
+            self._upkeep.wake()
+
+    def _report_damage(self, message: str) -> None:
+        self.events.emit(self.events.node, "StateDamaged", message)
+
+    def _device_faults(self) -> dict[str, str]:
+        """Of the devices on offer, and of those that pods still hold under names no longer offered."""
+        snapshot = self.offering.snapshot
+        if snapshot.features is None:
+            return {}
+        present = {gpu.name for gpu in snapshot.inventory.gpus}
+        missing = snapshot.inventory.problem or "it is no longer on the node"
+        held = (grant.asked.device for record in self.store.records() for grant in record.grants)
+        return {
+            name: snapshot.catalog.faults.get(gpu, "")
+            if (gpu := device.parent_name(name)) in present
+            else missing
+            for name in {*self._publisher.devices, *held}
+        }
+
+    def _alive(self) -> tuple[str, bytes]:
+        self._server.check()
+        if self.offering.scanner.stale_library:
+            raise AliquotError("the NVIDIA driver was replaced, and only a new process can load its NVML")
+        return TEXT, b"ok\n"
+
+    def _ready(self) -> tuple[str, bytes]:
+        if self._publisher.problem:
+            raise AliquotError(self._publisher.problem)
+        if not self._server.registered:
+            raise AliquotError("the kubelet has not registered the plugin; is --kubelet-root right?")
+        return self._alive()

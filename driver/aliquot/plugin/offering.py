@@ -1,0 +1,188 @@
+"""Keeps the node's hardware and config current, and works out from them what it can offer."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import structlog
+
+from aliquot.config import file as config_file
+from aliquot.config.node import NodeConfig
+from aliquot.enforcement.edits import LimitEdits
+from aliquot.enforcement.tiers import Prober
+from aliquot.hardware import processes
+from aliquot.hardware.discovery import Scanner
+from aliquot.hardware.host import Host
+from aliquot.hardware.nvml import Nvml
+from aliquot.hardware.toolkit import Toolkit
+from aliquot.kube.events import Events
+from aliquot.model import quantity
+from aliquot.model.device import Catalog, Layout
+from aliquot.model.errors import AliquotError
+from aliquot.model.gpu import Gpu, Inventory
+from aliquot.plugin.cluster import ClusterView
+from aliquot.plugin.settings import Settings
+from aliquot.publish import catalog as catalogs
+from aliquot.publish import layout as layouts
+from aliquot.publish.features import Features
+from aliquot.system.loops import Loop, wait_until
+
+log = structlog.get_logger()
+
+_SCAN_SECONDS = 5
+_FIRST_SCAN_SECONDS = 20
+_EXIT_SECONDS = 2
+_OPERATOR_LABEL = "nvidia.com/gpu.deploy.client"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    inventory: Inventory = field(default_factory=Inventory)
+    config: NodeConfig = field(default_factory=NodeConfig)
+    catalog: Catalog = field(default_factory=Catalog)
+    layout: Layout = Layout.FIXED
+    features: Features | None = None
+    """None until the first scan."""
+    config_error: str = ""
+    """Set when there is no good config to fall back on."""
+
+
+class Offering:
+    def __init__(
+        self,
+        settings: Settings,
+        host: Host,
+        nvml: Nvml,
+        cluster: ClusterView,
+        events: Events,
+        tools: tuple[Toolkit, LimitEdits],
+    ) -> None:
+        self._settings = settings
+        self._nvml = nvml
+        self._cluster = cluster
+        self._events = events
+        self._toolkit, self._limits = tools
+        self._prober = Prober(host, settings.run_dir)
+        self._scanned = threading.Event()
+        self._parsed: tuple[object, NodeConfig] | None = None
+        self._last_good: NodeConfig | None = None
+        self._inputs: object = None
+        self.boot_id = host.boot_id
+        self.scanner = Scanner(host, nvml)
+        self.snapshot = Snapshot()
+        self.faults: Callable[[Inventory, NodeConfig], Mapping[str, str]] = lambda *_: {}
+        """Asked after each scan: GPU name to the reason that it is sick."""
+        self.listeners: list[Callable[[], object]] = []
+        """Called when the snapshot has changed."""
+        self.loop = Loop("scan", self._scan, _SCAN_SECONDS)
+
+    def current(self) -> tuple[Inventory, Catalog]:
+        if not self._scanned.wait(_FIRST_SCAN_SECONDS):
+            raise AliquotError("the plugin is still starting; if this lasts, see its log")
+        snapshot = self.snapshot
+        return snapshot.inventory, snapshot.catalog
+
+    def require_idle(self, gpu: Gpu) -> None:
+        if wait_until(lambda: not processes.compute_memory(self._nvml, gpu), _EXIT_SECONDS):
+            return
+        holders = [
+            f"process {pid}" + (f" ({quantity.format_mib(used // quantity.MIB)})" if used else "")
+            for pid, used in processes.compute_memory(self._nvml, gpu).items()
+        ]
+        if holders:
+            raise AliquotError(
+                f"{gpu.name} is not free: {', '.join(holders[:5])} holds memory there with no claim. "
+                "This pod starts once that process has ended"
+            )
+
+    def cluster_changed(self) -> None:
+        """Most changes are to our own slices, and call for no scan."""
+        inputs = (self._cluster.node, self._cluster.rivals(), self._cluster.features)
+        if inputs != self._inputs:
+            self._inputs = inputs
+            self.loop.wake()
+
+    def _scan(self) -> None:
+        node, features = self._cluster.node, self._cluster.features
+        # Without the node's labels and rivals, the wrong GPUs could be offered.
+        if node is None or features is None or not self._cluster.slices.lists:
+            return
+        inventory = self._inventory(node["labels"])
+        try:
+            config = self._config(node["labels"])
+            snapshot = self._build(inventory, config, features)
+            self._last_good = config
+        except AliquotError as error:
+            snapshot = self._fall_back(inventory, features, error)
+        before, self.snapshot = self.snapshot, snapshot
+        self._scanned.set()
+        if snapshot != before:
+            self._announce(snapshot.catalog)
+            for listener in self.listeners:
+                listener()
+
+    def _inventory(self, labels: Mapping[str, str]) -> Inventory:
+        if labels.get(_OPERATOR_LABEL, "true") != "true":
+            self._nvml.close()
+            return Inventory(
+                problem=f"the GPU Operator is replacing the driver ({_OPERATOR_LABEL} is not true)"
+            )
+        inventory = self.scanner.scan()
+        if not inventory.gpus:
+            return inventory
+        try:
+            self._limits.refresh()
+            self._toolkit.refresh(inventory)
+        except (AliquotError, OSError) as error:
+            if not self._toolkit.serves(inventory):
+                return Inventory(problem=f"no container could use a GPU: {error}")
+            self._events.emit(self._events.node, "GpuToolkitFailed", str(error))
+        return inventory
+
+    def _config(self, labels: Mapping[str, str]) -> NodeConfig:
+        source = (config_file.read(self._settings.config_file), labels)
+        if self._parsed is None or self._parsed[0] != source:
+            self._parsed = (source, config_file.parse(*source))
+        return self._parsed[1]
+
+    def _build(self, inventory: Inventory, config: NodeConfig, features: Features) -> Snapshot:
+        layout = layouts.choose(config, consumable_capacity=features.consumable_capacity)
+        if inventory.driver is None:
+            return Snapshot(inventory, config, Catalog(problem=inventory.problem), layout, features)
+        abilities = partial(self._prober.abilities, inventory.driver)
+        faults = self.faults(inventory, config)
+        catalog = catalogs.build(inventory, config, abilities, self._cluster.rivals(), faults)
+        snapshot = Snapshot(inventory, config, catalog, layout, features)
+        if snapshot != self.snapshot:
+            layouts.offers(catalog, config, layout)  # Raises if the splits or partitions don't fit.
+        return snapshot
+
+    def _fall_back(self, inventory: Inventory, features: Features, error: AliquotError) -> Snapshot:
+        """Whatever the config, running tenants are left alone."""
+        cause = f"bad config in {self._settings.config_file}: {error}"
+        try:
+            if self._last_good:
+                snapshot = self._build(inventory, self._last_good, features)
+                self._events.emit(
+                    self._events.node, "InvalidConfig", f"{cause}. The last good one stays in force"
+                )
+                return snapshot
+        except AliquotError:
+            pass
+        self._events.emit(
+            self._events.node, "InvalidConfig", f"{cause}. No GPU is offered until it is mended"
+        )
+        usual = self._build(inventory, NodeConfig(), features)
+        return replace(usual, catalog=replace(usual.catalog, gpus={}, problem=cause), config_error=cause)
+
+    def _announce(self, catalog: Catalog) -> None:
+        if catalog.problem and not self.snapshot.config_error:
+            self._events.emit(
+                self._events.node, "NoGpus", f"Offering no GPU, and trying again: {catalog.problem}"
+            )
+        for name, reason in catalog.withheld.items():
+            self._events.emit(self._events.node, "GpuWithheld", f"{name} is withheld: {reason}")
+        for name, managed in catalog.gpus.items():
+            abilities = managed.abilities
+            log.info("managing", gpu=name, enforcement=abilities.enforcement.value, reason=abilities.reason)

@@ -1,0 +1,119 @@
+"""Keeps the node's ResourceSlices true. Of two plugins, only the leader writes them."""
+
+from collections.abc import Callable
+
+from aliquot.claims.service import Outcome
+from aliquot.claims.store import Store
+from aliquot.kube.client import Client, Json
+from aliquot.kube.resources import Discovery
+from aliquot.model.errors import AliquotError
+from aliquot.plugin.cluster import ClusterView
+from aliquot.plugin.offering import Offering, Snapshot
+from aliquot.publish import layout, reconciler, slices
+from aliquot.publish.features import Features
+from aliquot.publish.reconciler import FieldsDropped
+from aliquot.publish.slices import Pool
+from aliquot.system.loops import Loop
+
+_CHECK_SECONDS = 10
+_TRANSITION_SECONDS = 1
+_DROPPED_FIELDS_SECONDS = 60
+
+
+class Publisher:
+    def __init__(
+        self,
+        api: Client,
+        discovery: Discovery,
+        pool: Pool,
+        cluster: ClusterView,
+        offering: Offering,
+        store: Store,
+        leading: Callable[[], bool],
+    ) -> None:
+        self._api = api
+        self._discovery = discovery
+        self._pool = pool
+        self._cluster = cluster
+        self._offering = offering
+        self._store = store
+        self._leading = leading
+        self._rendered: tuple[object, list[Json]] = (None, [])
+        self._confirmed: object = None
+        self._in_transition = False
+        self.devices: list[str] = []
+        """The names of those on offer."""
+        self.problem = "the slices have not been published yet"
+        """Empty while the API server accepts what this plugin wants to publish."""
+        self.loop = Loop(
+            "publish", self._step, lambda: _TRANSITION_SECONDS if self._in_transition else _CHECK_SECONDS
+        )
+
+    def claim_changed(self, outcome: Outcome) -> None:
+        if self._in_transition and outcome.operation == "unprepare":
+            self.loop.wake()
+
+    def _step(self) -> None:
+        try:
+            self._publish()
+        except AliquotError as error:
+            self.problem = str(error)
+            raise
+
+    def _publish(self) -> None:
+        if self._cluster.probe():
+            self._offering.cluster_changed()
+        node, snapshot = self._cluster.node, self._offering.snapshot
+        if node is None:
+            raise AliquotError(f"waiting for the Node {self._pool.node_name}; is --node-name right?")
+        if snapshot.features is None or snapshot.features != self._cluster.features:
+            return
+        wanted = self._wanted(snapshot, snapshot.features)
+        leading = self._leading()
+        state = (wanted, leading and self._cluster.slices.items, node["uid"])
+        if state != self._confirmed or not self._cluster.slices.synced:
+            if not leading:
+                self._try_out(wanted)
+            elif not self._is_stored(wanted, node["uid"]):
+                self._write(wanted, node["uid"])
+            self._confirmed = state
+        self.problem = snapshot.config_error
+
+    def _wanted(self, snapshot: Snapshot, features: Features) -> list[Json]:
+        held = [grant for record in self._store.records() for grant in record.grants]
+        key = (snapshot, {(grant.asked.device, grant.kind, grant.asked.share_id is None) for grant in held})
+        if key != self._rendered[0]:
+            arguments = (snapshot.catalog, snapshot.config, snapshot.layout)
+            offers = layout.offers(*arguments, held)
+            self._in_transition = len(offers) != len(layout.offers(*arguments))
+            self.devices = [offer.device.name for offer in offers]
+            self._rendered = (
+                key,
+                slices.render(self._pool, snapshot.catalog, snapshot.config, offers, features),
+            )
+        return self._rendered[1]
+
+    def _is_stored(self, wanted: list[Json], node_uid: str) -> bool:
+        return self._cluster.slices.synced and reconciler.matches(
+            self._cluster.own_slices(), wanted, node_uid
+        )
+
+    def _write(self, wanted: list[Json], node_uid: str) -> None:
+        try:
+            reconciler.reconcile(self._api, self._discovery.get(), self._pool, node_uid, wanted)
+        except FieldsDropped as error:
+            if self._cluster.probe(force=True):
+                self._offering.cluster_changed()
+            else:
+                error.retry_after = _DROPPED_FIELDS_SECONDS
+            raise
+
+    def _try_out(self, wanted: list[Json]) -> None:
+        """A rolling update must not end the old plugin for one whose slices would be rejected."""
+        group = self._discovery.get()
+        for item in wanted:
+            body = {
+                "metadata": {"generateName": "aliquot-trial-"},
+                "spec": group.slice_to_server(item["spec"]),
+            }
+            self._api.create(group.path("resourceslices"), body, {"dryRun": "All"})
