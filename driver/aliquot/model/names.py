@@ -9,3 +9,6 @@ MIG_CLASS = "mig.aliquot.dev"
 
 UNHEALTHY_TAINT = "aliquot.dev/unhealthy"
 PLACEHOLDER_TAINT = "aliquot.dev/placeholder"
+
+FAULTS_ANNOTATION = "aliquot.dev/faults"
+"""On a ResourceSlice: a JSON object from each sick GPU's name to the cause."""

@@ -72,5 +72,6 @@ def _trim_node(node: Json) -> Json:
 
 
 def _trim_slice(item: Json) -> Json:
-    metadata = {key: item["metadata"][key] for key in ("name", "ownerReferences") if key in item["metadata"]}
+    kept = ("name", "ownerReferences", "annotations")
+    metadata = {key: item["metadata"][key] for key in kept if key in item["metadata"]}
     return {"metadata": metadata, "spec": item["spec"]}

@@ -8,7 +8,7 @@ import structlog
 from aliquot.kube import resources
 from aliquot.kube.client import Client, Json
 from aliquot.kube.resources import ResourceApi
-from aliquot.model import quantity
+from aliquot.model import names, quantity
 from aliquot.model.errors import AliquotError
 from aliquot.publish.slices import Pool
 
@@ -37,11 +37,11 @@ def reconcile(api: Client, group: ResourceApi, pool: Pool, node_uid: str, wanted
     if matches(stored, wanted, node_uid):
         return
     generation = 1 + max((item["spec"]["pool"]["generation"] for item in stored), default=0)
-    names = {item["metadata"]["name"] for item in wanted}
+    wanted_names = {item["metadata"]["name"] for item in wanted}
     kept = {}
     for item in stored:
         # A slice's pool can't be changed in place.
-        if item["metadata"]["name"] in names and item["spec"]["pool"]["name"] == pool.node_name:
+        if item["metadata"]["name"] in wanted_names and item["spec"]["pool"]["name"] == pool.node_name:
             kept[item["metadata"]["name"]] = item["metadata"]
         else:
             api.delete(group.path("resourceslices", item["metadata"]["name"]))
@@ -49,10 +49,12 @@ def reconcile(api: Client, group: ResourceApi, pool: Pool, node_uid: str, wanted
     for item in wanted:
         name = item["metadata"]["name"]
         spec = {**item["spec"], "pool": {**item["spec"]["pool"], "generation": generation}}
+        metadata = {**kept.get(name, {}), "name": name, "ownerReferences": [owner]}
+        others = {k: v for k, v in metadata.get("annotations", {}).items() if k != names.FAULTS_ANNOTATION}
         body = {
             "apiVersion": group.api_version,
             "kind": "ResourceSlice",
-            "metadata": {**kept.get(name, {}), "name": name, "ownerReferences": [owner]},
+            "metadata": {**metadata, "annotations": others | item["metadata"].get("annotations", {})},
             "spec": group.slice_to_server(spec),
         }
         if name in kept:
@@ -81,7 +83,8 @@ def _content(item: Json) -> object:
         }
         for device in resources.slice_devices(item["spec"])
     ]
-    return item["spec"]["pool"]["name"], item["spec"]["pool"]["resourceSliceCount"], devices
+    faults = item["metadata"].get("annotations", {}).get(names.FAULTS_ANNOTATION)
+    return item["spec"]["pool"]["name"], item["spec"]["pool"]["resourceSliceCount"], faults, devices
 
 
 def _by_value(value: Any) -> object:

@@ -1,6 +1,7 @@
 """Writes a node's offers as ResourceSlices, in the v1 form."""
 
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,11 +45,14 @@ def render(
             entry["taints"] = [{"key": names.UNHEALTHY_TAINT, "effect": "NoSchedule"}]
         devices.append(entry)
     parts = _divide(devices, features)
+    # A taint can't hold a cause, and a GPU that is left out has no taint.
+    causes = json.dumps(catalog.faults, sort_keys=True, separators=(",", ":"))
+    notes = {"annotations": {names.FAULTS_ANNOTATION: causes}} if catalog.faults else {}
     return [
         {
             "apiVersion": "resource.k8s.io/v1",
             "kind": "ResourceSlice",
-            "metadata": {"name": _slice_name(pool, number)},
+            "metadata": {"name": _slice_name(pool, number), **notes},
             "spec": {
                 "driver": pool.driver_name,
                 "nodeName": pool.node_name,
