@@ -1,0 +1,67 @@
+"""`aliquot defrag`."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from aliquot.cli import options, reports
+from aliquot.placement import defrag, hold
+from aliquot.placement.reader import Reader
+
+_ENDINGS = [
+    signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)
+]
+
+
+def run(
+    pod: reports.PodName,
+    namespace: reports.Namespace = None,
+    apply: Annotated[
+        bool, typer.Option("--apply", help="Evict the pods, and hold the node until the pod has it.")
+    ] = False,
+    unowned: Annotated[
+        bool, typer.Option("--include-unowned", help="Also evict pods that no controller would recreate.")
+    ] = False,
+    node: Annotated[
+        str | None, typer.Option(callback=options.node_name, help="Make room only on this node.")
+    ] = None,
+    timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="How long to hold the node after the evictions.")
+    ] = 300,
+    output: options.Output = options.Format.TEXT,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+) -> None:
+    """Find the cheapest evictions that make room for a pending pod. Exits with 1 if there are none."""
+    api = reports.connect(kubeconfig, context)
+    if apply:
+        for name in hold.lift_abandoned(api, hold.held(Reader(api).nodes())):
+            _say(f"lifted an abandoned hold on {name}")
+    with reports.reading(api) as reader:
+        waiting = reports.find_pod(reader, pod, namespace)
+        plan = defrag.report(reader, waiting, unowned=unowned, node=node or "")
+    if output is options.Format.TEXT:
+        reports.show(plan, defrag.lines(plan, applying=apply), output)
+    if apply and plan.node and not plan.scheduled_on:
+        for number in _ENDINGS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, _unwind)
+        plan.scheduled_on = defrag.carry_out(api, waiting, plan, unowned=unowned, seconds=timeout, say=_say)
+        _say(f"{plan.pod} is scheduled on {plan.scheduled_on}")
+    if output is options.Format.JSON:
+        reports.show(plan, (), output)
+    if not plan.node:
+        raise typer.Exit(1)
+
+
+def _say(text: str) -> None:
+    typer.echo(text, err=True)
+
+
+def _unwind(number: int, _frame: object) -> None:
+    """Exits by way of the code that lifts the hold, which a second signal must not cut short."""
+    for each in _ENDINGS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)

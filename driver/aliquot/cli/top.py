@@ -1,0 +1,38 @@
+"""`aliquot top`."""
+
+from typing import Annotated
+
+import typer
+
+from aliquot.cli import options, reports
+from aliquot.model import names
+from aliquot.placement import top, usage
+
+
+def run(
+    nodes: Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", help="Only these nodes.")] = None,
+    measured: Annotated[
+        bool, typer.Option("--usage/--no-usage", help="Ask the plugin pods what is really used.")
+    ] = True,
+    usage_urls: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--usage-url", metavar="URL", help="Also ask the plugin at this address. May be repeated."
+        ),
+    ] = None,
+    output: options.Output = options.Format.TEXT,
+    driver_name: options.DriverName = names.DRIVER_NAME,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+) -> None:
+    """Show each node's GPUs and their tenants, with reserved and used memory."""
+    api = reports.connect(kubeconfig, context)
+    with reports.reading(api) as reader:
+        cluster = reader.inventory(usage.PLUGIN_LABELS)
+        answer = top.report(cluster, driver_name, nodes or ())
+        if measured:
+            plugins = usage.through_proxy(api, cluster)
+            sources = {url: usage.direct(url) for url in usage_urls or ()}
+            sources |= {node.name: plugins[node.name] for node in answer.nodes if node.name in plugins}
+            top.add_usage(answer, usage.collect(sources))
+    reports.show(answer, top.lines(answer), output)

@@ -1,0 +1,26 @@
+"""`aliquot why`."""
+
+from typing import Annotated
+
+import typer
+
+from aliquot.cli import options, reports
+from aliquot.model import names
+from aliquot.placement import why
+
+
+def run(
+    pod: reports.PodName,
+    namespace: reports.Namespace = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List every node, not ten for each verdict.")
+    ] = False,
+    output: options.Output = options.Format.TEXT,
+    driver_name: options.DriverName = names.DRIVER_NAME,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+) -> None:
+    """Say, node by node, why a pod is pending."""
+    with reports.reading(reports.connect(kubeconfig, context)) as reader:
+        answer = why.report(reader, reports.find_pod(reader, pod, namespace), driver_name)
+    reports.show(answer, why.lines(answer, everything=everything), output)

@@ -1,0 +1,1 @@
+"""Who holds which GPU, why a pod waits, and what to evict so that it can start."""

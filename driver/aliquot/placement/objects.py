@@ -1,0 +1,231 @@
+"""The fields of API objects that placement reads.
+
+A large cluster's lists run to hundreds of megabytes. Decoding into these types skips all other fields, and
+`Raw` puts off the ones that are seldom needed or that repeat.
+"""
+
+import functools
+import math
+from typing import Any
+
+from msgspec import Raw, Struct, field
+
+from aliquot.model import quantity
+
+Json = dict[str, Any]
+EMPTY = Raw(b"{}")
+
+
+@functools.cache
+def milli(text: str) -> int:
+    """A quantity in thousandths, the finest unit that the scheduler counts in."""
+    return math.ceil(quantity.parse(text) * 1000)
+
+
+class Base(Struct, rename="camel", frozen=True, gc=False):
+    pass
+
+
+class Owner(Base, frozen=True):
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+
+
+class Meta(Base, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    generation: int = 0
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Object(Base, frozen=True):
+    metadata: Meta
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.metadata.namespace, self.metadata.name)))
+
+
+class Taint(Base, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+
+
+class Toleration(Base, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class Condition(Base, frozen=True):
+    type: str
+    status: str
+    message: str = ""
+
+
+class NodeSpec(Base, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeStatus(Base, frozen=True):
+    allocatable: dict[str, str] = {}
+
+
+class Node(Object, frozen=True):
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+
+class Port(Base, frozen=True):
+    name: str = ""
+    container_port: int = 0
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
+class Resources(Base, frozen=True):
+    requests: dict[str, str] = {}
+
+
+class Container(Base, frozen=True):
+    resources: Resources = Resources()
+    ports: tuple[Port, ...] = ()
+    restart_policy: str = ""
+
+
+class PodClaim(Base, frozen=True):
+    name: str
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
+class Volume(Base, frozen=True):
+    name: str
+    persistent_volume_claim: Json | None = None
+    ephemeral: Json | None = None
+
+
+class PodSpec(Base, frozen=True):
+    node_name: str = ""
+    scheduler_name: str = ""
+    priority: int = 0
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    overhead: dict[str, str] = {}
+    resources: Resources = Resources()
+    resource_claims: tuple[PodClaim, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    node_selector: dict[str, str] = {}
+    affinity: Json = {}
+    topology_spread_constraints: tuple[Json, ...] = ()
+    scheduling_gates: tuple[Json, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+
+
+class PodStatus(Base, frozen=True):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec
+    status: PodStatus = PodStatus()
+
+    @property
+    def controller(self) -> Owner | None:
+        return next((owner for owner in self.metadata.owner_references if owner.controller), None)
+
+    def condition(self, kind: str) -> Condition:
+        return next((each for each in self.status.conditions if each.type == kind), Condition(kind, ""))
+
+
+class Result(Base, frozen=True):
+    driver: str
+    pool: str
+    device: str
+    share_id: str | None = field(default=None, name="shareID")
+    consumed_capacity: dict[str, str] = {}
+    admin_access: bool | None = None
+
+
+class Results(Base, frozen=True):
+    results: tuple[Result, ...] = ()
+
+
+class Allocation(Base, frozen=True):
+    devices: Results = Results()
+    node_selector: Raw = EMPTY
+
+
+class Consumer(Base, frozen=True):
+    resource: str
+    name: str
+    uid: str
+
+
+class ClaimStatus(Base, frozen=True):
+    allocation: Allocation | None = None
+    reserved_for: tuple[Consumer, ...] = ()
+
+
+class Claim(Object, frozen=True):
+    spec: Raw = EMPTY
+    status: ClaimStatus = ClaimStatus()
+
+
+class DeviceFields(Base, frozen=True):
+    attributes: Raw = EMPTY
+    capacity: Raw = EMPTY
+    allow_multiple_allocations: bool | None = None
+    taints: tuple[Taint, ...] = ()
+    consumes_counters: tuple[Raw, ...] = ()
+    node_name: str = ""
+    node_selector: Json | None = None
+
+
+class SliceDevice(DeviceFields, frozen=True):
+    name: str = ""
+    basic: DeviceFields | None = None
+    """Where v1beta1 keeps all but the name."""
+
+
+class Pool(Base, frozen=True):
+    name: str
+    generation: int = 0
+    resource_slice_count: int = 1
+
+
+class SliceSpec(Base, frozen=True):
+    driver: str
+    pool: Pool
+    node_name: str = ""
+    node_selector: Json | None = None
+    devices: tuple[SliceDevice, ...] | None = None
+
+
+class AnnotatedMeta(Meta, frozen=True):
+    annotations: dict[str, str] = {}
+
+
+class Slice(Object, frozen=True):
+    metadata: AnnotatedMeta
+    spec: SliceSpec
+
+
+class Plain(Object, frozen=True):
+    """Any object of a kind that has few enough members to decode in full."""
+
+    spec: Json = {}
+    status: Json = {}

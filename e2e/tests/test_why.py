@@ -1,0 +1,155 @@
+"""`aliquot why` and `aliquot top` against the real API server and scheduler."""
+
+import json
+import random
+from collections import Counter
+
+import msgspec
+import pytest
+
+from aliquot.kube.client import Client
+from aliquot.placement import why
+from aliquot.placement.objects import Pod
+from aliquot.placement.reader import Reader
+from e2e import fleet
+from e2e.harness import DRIVER, builders
+
+pytestmark = [pytest.mark.flavour("control-plane"), pytest.mark.usefixtures("stage")]
+
+OWN, CAPACITY = f'device.attributes["{DRIVER}"]', f'device.capacity["{DRIVER}"]'
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+SELECTORS = [
+    f'{OWN}.productName.contains("A100")',
+    f'{OWN}.productName.lowerAscii().matches("l4$|t4$")',
+    f'{OWN}.productName == "H100"',
+    f'{OWN}.cudaComputeCapability.isGreaterThan(semver("8.0.0"))',
+    f'{CAPACITY}.memory.add(quantity("1Gi")).isLessThan(quantity("50G"))',
+    f"cel.bind(gpu, {OWN}, gpu.?nvlink.orValue(gpu.index > 5))",
+    '!has(device.attributes["other.example"].kind) && device.allowMultipleAllocations',
+]
+
+
+@pytest.fixture
+def stage(cluster):
+    with fleet.stage(cluster):
+        yield
+
+
+def random_claim(name, chance):
+    def request(**more):
+        return builders.request(
+            chance.choice(["", "", "500Mi", "8Gi", "20G", "30Gi", "45Gi", "70Gi"]), **more
+        )
+
+    kind = chance.choice(
+        ["partition"] * 4 + ["plain"] * 4 + ["selector"] * 2 + ["count", "two", "either", "mig"]
+    )
+    if kind == "partition":
+        return fleet.claim(name, gpus=chance.choice([2, 2, 4, 4, 8, 16]))
+    if kind == "either":
+        forms = [
+            {"name": each, **request(cel=chance.choice(SELECTORS))["exactly"]} for each in ("first", "second")
+        ]
+        return builders.claim(name, {"name": "gpu", "firstAvailable": forms})
+    if kind == "two":
+        together = [{"matchAttribute": f"{DRIVER}/partition2"}]
+        return builders.claim(name, request(name="one"), request(name="other"), constraints=together)
+    options = {
+        "plain": {},
+        "selector": {"cel": chance.choice(SELECTORS)},
+        "count": {"count": chance.choice([2, 3])},
+        "mig": {"device_class": "mig.aliquot.dev"},
+    }
+    return builders.claim(name, request(**options[kind]))
+
+
+def random_pod(name, chance):
+    own_kind = {"labelSelector": {"matchLabels": {"app": "picky"}}, "topologyKey": "kubernetes.io/hostname"}
+    spread = {**own_kind, "topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+    extras = [
+        {"nodeSelector": {"zone": chance.choice("xy")}},
+        {"nodeSelector": {"kubernetes.io/hostname": chance.choice("abcdef")}},
+        {"tolerations": [{"key": "pool", "operator": "Exists"}]},
+        {"affinity": {"podAntiAffinity": {REQUIRED: [own_kind]}}},
+        {"affinity": {"podAffinity": {REQUIRED: [own_kind]}}},
+        {"topologySpreadConstraints": [spread]},
+        *[{}] * 4,
+    ]
+    pod = fleet.pod(
+        name, name, requests={"cpu": chance.choice(["0", "1", "2", "9"])}, **chance.choice(extras)
+    )
+    pod["metadata"]["labels"] = {"app": chance.choice(["picky", "easy", "easy"])}
+    return pod
+
+
+def test_why_agrees_with_the_scheduler_in_200_random_states(cluster, ns):
+    api, reader = ns.api, Reader(Client.connect(str(cluster.kubeconfig)))
+    fleet.add_node(api, fleet.node("a", {"zone": "x"}, cpu="24"), "a100x8", sick=[5])
+    fleet.add_node(api, fleet.node("b", {"zone": "y"}, cpu="24"), "p16x16")
+    fleet.add_node(api, fleet.node("c", {"zone": "y"}, cpu="8"), "l4x2")
+    fleet.add_node(
+        api, fleet.node("d", {"zone": "x"}, taints=[{"key": "pool", "effect": "NoSchedule"}]), "a100x8"
+    )
+    fleet.add_node(api, fleet.node("e", unschedulable=True), "t4x1")
+    fleet.add_node(api, fleet.node("f"), "a100-mig")
+    chance, running, states, verdicts = random.Random(1), [], Counter(), Counter()
+
+    for step in range(200):
+        name = f"job-{step}"
+        claim, manifest = random_claim(name, chance), random_pod(name, chance)
+        ns.create(claim)
+        # As the server would store it, but unseen by the scheduler until `why` has answered.
+        answer = why.report(reader, msgspec.convert(api.create(manifest, ns.name, dryRun="All"), Pod), DRIVER)
+        pod = fleet.try_pod(api, manifest, ns.name)
+        story = f"step {step}: {claim['spec']} {manifest['spec']}\n" + "\n".join(
+            why.lines(answer, everything=True)
+        )
+        if answer.state == "fits":
+            # A first refusal may stem from a claim whose release the scheduler has yet to see.
+            node = pod["spec"].get("nodeName") or ns.wait_scheduled(name)
+            assert node in [each.name for each in answer.nodes if each.verdict == "fits"], story
+            running.append(name)
+        else:
+            assert "nodes are available" in fleet.refusal(pod), story
+            fleet.remove_pods(api, ns.name, name)
+        if len(running) > 14:
+            chance.shuffle(running)
+            fleet.remove_pods(api, ns.name, *running[9:])
+            del running[9:]
+        states[answer.state] += 1
+        verdicts.update(each.verdict for each in answer.nodes)
+
+    assert min(states["fits"], states["waiting"]) >= 50, states
+    assert set(verdicts) == {"fits", "fragmented", "unhealthy", "full", "unusable", "no-match"}
+
+
+def test_the_commands_show_a_fragmented_node(cluster, ns):
+    fleet.add_node(ns.api, fleet.node("a"), "a100x8")
+    for name, index, size in (("train", 0, ""), ("chat", 5, "10Gi"), ("embed", 5, "20Gi"), ("eval", 6, "")):
+        ns.wait_scheduled(ns.launch(name, size, cel=builders.on_gpu(index)))
+    ns.create(fleet.claim("big", gpus=4))
+    fleet.try_pod(ns.api, fleet.pod("big", "big"), ns.name)
+
+    text = cluster.run("aliquot", "why", "big", "-n", ns.name).stdout
+    [node] = json.loads(cluster.run("aliquot", "top", "-o", "json").stdout)["nodes"]
+    missing = cluster.run("aliquot", "why", f"{ns.name}/bug", check=False)
+
+    assert "a  [█···][·▃█·]  fragmented  5 GPUs free, but no whole partition of 4" in text.splitlines()
+    assert {each["pods"][0]: each["reservedMiB"] for each in node["gpus"][5]["tenants"]} == {
+        "chat": 10240,
+        "embed": 20480,
+    }
+    assert [gpu["usedMiB"] for gpu in node["gpus"]] == [None] * 8
+    assert (missing.returncode, missing.stdout) == (1, "")
+    assert f"there is no pod bug in namespace {ns.name}" in missing.stderr
+
+
+def test_a_misspelt_attribute_stops_the_scheduler_as_why_says(cluster, ns):
+    fleet.add_node(ns.api, fleet.node("a"), "l4x2")
+    ns.launch("typo", cel=f'{OWN}.prodctName == "NVIDIA L4"')
+    ns.wait_event("typo", "FailedScheduling", "no such key: prodctName")
+
+    answer = json.loads(cluster.run("aliquot", "why", f"{ns.name}/typo", "-o", "json").stdout)
+
+    assert answer["state"] == "waiting"
+    assert 'no such key "prodctName"' in answer["blockers"][0]

@@ -1,0 +1,42 @@
+# Rights for people who run `aliquot top`, `why` and `defrag` and are not cluster admins:
+#
+#   kubectl create clusterrolebinding NAME --clusterrole aliquot-reports --group GROUP
+#
+# Enough for top, why, and defrag without --apply. It shows every pod's spec, in every namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: aliquot-reports
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes, namespaces, events, persistentvolumes, persistentvolumeclaims]
+    verbs: [get, list]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices, resourceclaims, deviceclasses, devicetaintrules]
+    verbs: [list]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
+---
+# Adds used memory to top. Bind it with a RoleBinding in Aliquot's namespace alone: it reaches any pod's ports.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: aliquot-usage
+rules:
+  - apiGroups: [""]
+    resources: [pods/proxy]
+    verbs: [get]
+---
+# Adds defrag --apply. Patching any pod and node is close to an admin's power.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: aliquot-defrag
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
