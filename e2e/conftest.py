@@ -6,6 +6,7 @@ simulated GPUs. Tests run grouped by both, so that each cluster boots once.
 
 import contextlib
 import os
+import re
 
 import pytest
 
@@ -14,6 +15,8 @@ from e2e.harness.node import check_host
 
 LOG_LINES = 25
 QUIET_LOGS = {"apiserver", "controllers", "etcd", "relay"}
+# What containerd, the kubelet and the scheduler say when all is well.
+CHATTER = re.compile(r'^I\d{4} |^time="[^"]+" level=info |Error on socket receive|Failed to get claim infos')
 
 
 class Clusters:
@@ -94,9 +97,9 @@ def pytest_runtest_makereport(item, call):
         clusters.cluster.keep_logs = True
         for log in clusters.logs():
             written = log.read_bytes()[clusters.log_starts.get(log, 0) :].decode(errors="replace")
-            if written and log.stem not in QUIET_LOGS:
-                tail = [line[:400] for line in written.splitlines()[-LOG_LINES:]]
-                report.sections.append((str(log), "\n".join(tail)))
+            lines = [line[:600] for line in written.splitlines() if not CHATTER.search(line)]
+            if lines and log.stem not in QUIET_LOGS:
+                report.sections.append((str(log), "\n".join(lines[-LOG_LINES:])))
     if call.when == "teardown":
         clusters.log_starts = {log: log.stat().st_size for log in clusters.logs()}
     return report
