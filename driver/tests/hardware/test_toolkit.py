@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from aliquot.hardware.toolkit import Toolkit
+from aliquot.model.errors import AliquotError
+
+
+def toolkit(node):
+    return Toolkit(node.host, node.folder / "bin", node.folder / "run")
+
+
+def test_a_gpu_gets_its_own_device_node_and_nothing_that_could_replace_our_limit(machine):
+    node = machine("h100x8")
+    inventory = node.scan()
+    gpu = inventory.gpus[3]
+
+    common, own = toolkit(node).edits(inventory, gpu, None)
+
+    assert gpu.minor != gpu.index
+    assert [entry["path"] for entry in own["deviceNodes"] if "nvidia" in entry["path"]] == [
+        f"/dev/nvidia{gpu.minor}"
+    ]
+    assert "/dev/nvidiactl" in [entry["path"] for entry in common["deviceNodes"]]
+    assert "NVIDIA_VISIBLE_DEVICES=void" in common["env"]
+    assert {hook["path"] for hook in common["hooks"]} == {str(node.folder / "bin/nvidia-cdi-hook")}
+    for unwanted in ("apply-cuda-memory-limits", "nvidia-cuda-mps", "/tmp/nvidia-mps"):
+        assert unwanted not in json.dumps([common, own])
+
+
+def test_a_new_driver_gets_new_libraries(machine):
+    node = machine("l4x2", driver=580)
+    tools = toolkit(node)
+    tools.refresh(node.scan())
+
+    node.change(driver=615)
+    inventory = node.scan()
+    common, _ = tools.edits(inventory, inventory.gpus[0], None)
+
+    assert "615.71.09" in json.dumps(common)
+    assert "580.95.05" not in json.dumps(common)
+
+
+def test_a_lost_gpu_does_not_keep_edits_from_the_other(machine):
+    node = machine("l4x2")
+    lost, well = node.scan().gpus
+    node.sim.lose(0)
+    tools, inventory = toolkit(node), node.scan()
+
+    assert tools.edits(inventory, well, None)[1]["deviceNodes"][0]["path"] == f"/dev/nvidia{well.minor}"
+    with pytest.raises(AliquotError, match=f"lists no device for {lost.name}"):
+        tools.edits(inventory, lost, None)
+
+
+def test_a_missing_toolkit_is_named_with_the_flag(machine):
+    node = machine("t4x1")
+    (node.host.toolkit_dir / "nvidia-ctk").unlink()
+
+    with pytest.raises(AliquotError, match=r"nvidia-ctk is not in .* set --toolkit-dir"):
+        toolkit(node).refresh(node.scan())
