@@ -1,0 +1,140 @@
+"""How much of a cluster's GPU capacity serves demand, on the real scheduler, when demand equals capacity.
+
+The trace is openb_pod_list_default.csv of Alibaba's cluster-trace-gpu-v2023 (github.com/alibaba/clusterdata).
+"""
+
+import argparse
+import csv
+import random
+import statistics
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from e2e import fleet
+from e2e.harness import REPOSITORY, Cluster, Namespace, wait_for
+from e2e.harness.api import Object
+
+PROFILE = "h100x8"
+GPUS_PER_NODE = 8
+SCHEDULER_CONFIG = REPOSITORY / "manifests/scheduler/packing.yaml"
+COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+
+
+class Task(NamedTuple):
+    cpu_milli: int
+    memory_mib: int
+    gpus: int
+    gpu_milli: int
+
+    @property
+    def demand(self) -> int:
+        """In thousandths of a GPU."""
+        return self.gpus * self.gpu_milli
+
+
+class Setup(NamedTuple):
+    name: str
+    fractions: bool
+    scheduler: str
+
+
+SETUPS = (
+    Setup("whole-gpus", False, "default-scheduler"),
+    Setup("fractions", True, "default-scheduler"),
+    Setup("fractions-packed", True, "gpu-packing"),
+)
+
+
+def read_trace(path: Path) -> list[Task]:
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            tasks = [Task(*(int(row[column]) for column in COLUMNS)) for row in csv.DictReader(file)]
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise SystemExit(
+            f"{path}: {error!r}; give a CSV file with the columns {', '.join(COLUMNS)}"
+        ) from error
+    if not any(task.demand for task in tasks):
+        raise SystemExit(f"{path}: no task asks for a GPU")
+    return [task for task in tasks if task.demand]
+
+
+def draw(trace: list[Task], capacity: int, seed: int) -> list[Task]:
+    """Passes over a task that would take demand beyond capacity."""
+    chance, least, drawn = random.Random(seed), min(task.demand for task in trace), []
+    while capacity >= least:
+        task = chance.choice(trace)
+        if task.demand <= capacity:
+            drawn.append(task)
+            capacity -= task.demand
+    return drawn
+
+
+def served(tasks: dict[str, Task], claims: list[Object], gpu_mib: int) -> tuple[int, int]:
+    """The demand that is served, and that of tasks which came to a GPU with no room left for them."""
+    booked: Counter[tuple[str, str]] = Counter()
+    good = oversold = 0
+    allocated = {each["metadata"]["name"]: each for each in claims if fleet.results(each)}
+    for name in (name for name in tasks if name in allocated):
+        wanted = fleet.booked_mib([allocated[name]])
+        if all(booked[device] + mib <= gpu_mib for device, mib in wanted.items()):
+            booked += wanted
+            good += tasks[name].demand
+        else:
+            oversold += tasks[name].demand
+    return good, oversold
+
+
+def schedule(cluster: Cluster, setup: Setup, drawn: list[Task], nodes: int, burst: bool) -> tuple[int, int]:
+    """Each setup has its own nodes, which is quicker than emptying them."""
+    pool, gpu_mib = {"pool": setup.name}, fleet.gpu_mib(PROFILE)
+    for number in range(nodes):
+        fleet.add_node(cluster.api, fleet.node(f"{setup.name}-{number:02}", pool), PROFILE)
+    ns = Namespace(cluster, setup.name)
+    tasks = {f"task-{number}": task for number, task in enumerate(drawn)}
+    for name, task in tasks.items():
+        share = gpu_mib * task.gpu_milli // 1000 if setup.fractions and task.gpu_milli < 1000 else None
+        ns.create(fleet.claim(name, gpus=task.gpus, mib=share))
+    for name, task in tasks.items():
+        requests = {"cpu": f"{task.cpu_milli}m", "memory": f"{task.memory_mib}Mi"}
+        pod = fleet.pod(name, name, requests=requests, nodeSelector=pool, schedulerName=setup.scheduler)
+        if burst:
+            ns.create(pod)
+        else:
+            fleet.try_pod(cluster.api, pod, ns.name)
+
+    def settled() -> bool:
+        return all(map(fleet.decided, cluster.api.list("Pod", ns.name, fields="spec.nodeName=")))
+
+    wait_for(lambda: fleet.decided(ns.get("Pod", name)), "the scheduler to reach the last pod", 600)
+    wait_for(settled, "every pod to be bound or turned down", 600)
+    outcome = served(tasks, cluster.api.list("ResourceClaim", ns.name), gpu_mib)
+    cluster.api.delete("Pod", namespace=ns.name, fieldSelector="spec.nodeName=")
+    return outcome
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--nodes", type=int, default=32)
+    parser.add_argument("--scheduler-config", type=Path, default=SCHEDULER_CONFIG)
+    parser.add_argument("--burst", action="store_true", help="do not wait for each pod before the next")
+    options = parser.parse_args()
+    trace, capacity = read_trace(options.trace), options.nodes * GPUS_PER_NODE * 1000
+    shares: dict[str, list[float]] = {setup.name: [] for setup in SETUPS}
+    for seed in range(options.seeds):
+        drawn = draw(trace, capacity, seed)
+        with Cluster.start("control-plane", scheduler_config=options.scheduler_config) as cluster:
+            cluster.install_classes()
+            for setup in SETUPS:
+                good, oversold = schedule(cluster, setup, drawn, options.nodes, options.burst)
+                shares[setup.name].append(good / capacity)
+                line = f"{good / capacity:.1%} served, {oversold / capacity:.1%} oversold and left out"
+                print(f"seed {seed}, {len(drawn)} tasks, {setup.name}: {line}", flush=True)
+    for name, values in shares.items():
+        print(f"{name}: mean {statistics.mean(values):.1%}, from {min(values):.1%} to {max(values):.1%}")
+
+
+if __name__ == "__main__":
+    main()

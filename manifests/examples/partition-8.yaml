@@ -1,0 +1,61 @@
+# Eight GPUs that are wired together. `aliquot claim --gpus 8` writes such a template.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: partition-8
+spec:
+  spec:
+    devices:
+      # One request for each place in the partition. With a `count`, the scheduler would try every order of the GPUs.
+      requests:
+        - name: gpu-0
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 0'}]
+        - name: gpu-1
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 1'}]
+        - name: gpu-2
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 2'}]
+        - name: gpu-3
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 3'}]
+        - name: gpu-4
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 4'}]
+        - name: gpu-5
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 5'}]
+        - name: gpu-6
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 6'}]
+        - name: gpu-7
+          exactly:
+            deviceClassName: gpu.aliquot.dev
+            selectors: [cel: {expression: 'device.attributes["gpu.aliquot.dev"].rank % 8 == 7'}]
+      constraints:
+        - matchAttribute: gpu.aliquot.dev/partition8
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: partition-8
+spec:
+  resourceClaims:
+    - name: gpus
+      resourceClaimTemplateName: partition-8
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sh, -c, "ls /dev/nvidia*; exec sleep infinity"]
+      resources:
+        claims:
+          - name: gpus
+  terminationGracePeriodSeconds: 1
