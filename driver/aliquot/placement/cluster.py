@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from aliquot.model import names
 from aliquot.placement import devices, matching
 from aliquot.placement.devices import Device
 from aliquot.placement.objects import Claim, Node, Plain, Pod, Result, Slice, Taint
-
-FAULTS = "aliquot.dev/faults"
 
 
 @dataclass
@@ -105,7 +104,9 @@ def uses_selectors(rule: Plain) -> bool:
 
 def _faults(piece: Slice) -> dict[str, str]:
     try:
-        return msgspec.json.decode(piece.metadata.annotations.get(FAULTS, "{}"), type=dict[str, str])
+        return msgspec.json.decode(
+            piece.metadata.annotations.get(names.FAULTS_ANNOTATION, "{}"), type=dict[str, str]
+        )
     except msgspec.DecodeError:
         return {}
 

@@ -4,7 +4,6 @@ import pytest
 
 from aliquot.config.node import NodeConfig, Split
 from aliquot.placement import why
-from aliquot.placement.cluster import FAULTS
 from e2e import fleet
 from e2e.harness import DRIVER, builders
 from tests.placement.world import GIB, World, gpus, memory, wants
@@ -77,7 +76,7 @@ def test_a_tainted_gpu_is_unhealthy_only_where_it_is_what_is_missing():
     world = World(sick=[0])
     world.occupy(4)
 
-    assert world.verdict(gpus(4)) == ("unhealthy", f"{FIRST_GPU} is unhealthy")
+    assert world.verdict(gpus(4)) == ("unhealthy", f"{FIRST_GPU} is unhealthy: Xid 79")
     assert world.verdict(gpus(8))[0] == "unhealthy"
     assert world.verdict(gpus(2)) == ("fits",)
     assert world.why(gpus(2)).nodes[0].picture == "[x·][··][█·][··]"
@@ -85,7 +84,6 @@ def test_a_tainted_gpu_is_unhealthy_only_where_it_is_what_is_missing():
 
 def test_a_withdrawn_gpu_is_unhealthy_too():
     world = World(sick=[0], features=GATES_OFF)
-    world.lists["slices"][0]["metadata"]["annotations"] = {FAULTS: f'{{"{FIRST_GPU}": "Xid 79"}}'}
 
     assert world.verdict(gpus(8)) == ("unhealthy", f"{FIRST_GPU} is unhealthy: Xid 79")
 
