@@ -1,0 +1,1 @@
+"""The bill: usage from Prometheus, times a price list."""

@@ -1,0 +1,100 @@
+"""Finds the times that Prometheus knows too little about."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import groupby, pairwise
+
+from aliquot.billing.counters import REACH, Coverage, Meter
+from aliquot.billing.period import Period
+
+TOLERANCE = 300
+"""A silence up to this long is the wait between two scrapes. Prometheus itself looks back as far."""
+
+
+class Kind(StrEnum):
+    MISSING = "missing"
+    SILENT = "silent"
+    RESET = "reset"
+    UNRELIABLE = "unreliable"
+    ESTIMATED = "estimated"
+    BRIDGED = "bridged"
+
+
+_MEANINGS = {
+    Kind.MISSING: "not billed: Prometheus has no data",
+    Kind.SILENT: "not billed: the node was removed, or is no longer scraped",
+    Kind.RESET: "not billed: the node lost its stored counters",
+    Kind.UNRELIABLE: "may be wrong: the counters fell, or went unread for over three days",
+    Kind.ESTIMATED: "estimated: not scraped, so its usage is divided evenly across the period's edge",
+    Kind.BRIDGED: "not scraped, but billed in full from the counters",
+}
+
+
+@dataclass(frozen=True)
+class Gap:
+    node: str
+    """Empty for the whole cluster."""
+    start: float
+    end: float
+    kind: Kind
+
+    @property
+    def meaning(self) -> str:
+        return _MEANINGS[self.kind]
+
+    @property
+    def billed(self) -> bool:
+        return self.kind in (Kind.ESTIMATED, Kind.BRIDGED)
+
+
+def find(
+    period: Period,
+    coverage: Iterable[Coverage],
+    scrapes: Mapping[Meter, Mapping[int, float]],
+    step: int,
+    fallen: Iterable[Meter],
+) -> list[Gap]:
+    """`scrapes` has the time of a meter's last scrape in each `step` seconds. Unbilled gaps come first."""
+    meters = sorted(coverage, key=lambda each: each.meter)
+    gaps = [Gap(meter.node, period.start, period.end, Kind.UNRELIABLE) for meter in fallen]
+    for node, its_meters in groupby(meters, lambda each: each.meter.node):
+        gaps += _uncovered(period, node, list(its_meters))
+    for each in meters:
+        gaps += _estimated(each)
+        gaps += _unscraped(period, each.meter.node, scrapes.get(each.meter, {}), step)
+    first = min((each.meter.started for each in meters), default=period.end)
+    if first > period.start + TOLERANCE:
+        gaps.append(Gap("", period.start, first, Kind.MISSING))
+    return sorted(set(gaps), key=lambda gap: (gap.billed, gap.node, gap.start, gap.kind))
+
+
+def _uncovered(period: Period, node: str, meters: list[Coverage]) -> Iterator[Gap]:
+    def gap(start: float, end: float, kind: Kind, least: float) -> Iterator[Gap]:
+        start, end = max(start, period.start), min(end, period.end)
+        if end - start > least:
+            yield Gap(node, start, end, kind)
+
+    for each in meters:
+        if each.meter.started < period.start:
+            yield from gap(period.start, each.first, Kind.MISSING, 0)
+    for old, new in pairwise(meters):
+        yield from gap(old.last, new.meter.started, Kind.RESET, 0)
+    newest = meters[-1]
+    removed_earlier = newest.start.after is None and newest.last < period.start - TOLERANCE
+    if newest.first < period.end and not removed_earlier:
+        kind = Kind.SILENT if newest.end.after is None else Kind.MISSING
+        yield from gap(max(newest.first, newest.last), period.end, kind, TOLERANCE)
+
+
+def _estimated(coverage: Coverage) -> Iterator[Gap]:
+    for edge in (coverage.start, coverage.end):
+        if edge.bridge and edge.bridge[1] - edge.bridge[0] > TOLERANCE:
+            yield Gap(coverage.meter.node, *edge.bridge, Kind.ESTIMATED)
+
+
+def _unscraped(period: Period, node: str, scrapes: Mapping[int, float], step: int) -> Iterator[Gap]:
+    for earlier, later in pairwise(sorted(scrapes)):
+        if later > earlier + 1:
+            start, end = scrapes[earlier], period.start + later * step
+            yield Gap(node, start, end, Kind.UNRELIABLE if end - start > REACH else Kind.BRIDGED)

@@ -1,0 +1,101 @@
+"""What was reserved, used and on offer in a period."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from aliquot.billing import gaps
+from aliquot.billing.counters import Counters, Series
+from aliquot.billing.gaps import Gap
+from aliquot.billing.period import Period
+from aliquot.billing.prometheus import Prometheus
+from aliquot.metrics import names
+from aliquot.model.errors import AliquotError
+
+HOUR = 3600
+_GIB_HOUR = HOUR << 30
+_STEPS = (10, 60, 300, 900, HOUR, 6 * HOUR, 24 * HOUR, 7 * 24 * HOUR)
+_MOST_STEPS = 62
+_GAP_STEPS = 750
+
+
+class Tenant(NamedTuple):
+    model: str
+    namespace: str
+    team: str
+
+
+@dataclass
+class Usage:
+    gpu_hours: float = 0.0
+    gib_hours: float = 0.0
+    used_gib_hours: float | None = None
+    """None where the driver never said."""
+    timeline: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """GPU-hours in each step of the period."""
+
+
+@dataclass(frozen=True)
+class History:
+    period: Period
+    step: int
+    tenants: dict[Tenant, Usage]
+    capacity: dict[str, Usage]
+    """By model."""
+    gaps: list[Gap]
+    warnings: list[str]
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.period.seconds / self.step)
+
+
+def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
+    """Takes the same number of queries whatever the cluster's size."""
+    counters = Counters(prometheus, period, selector)
+    coverage = counters.coverage()
+    step = next((each for each in _STEPS if period.seconds <= each * _MOST_STEPS), _STEPS[-1])
+    final = math.ceil(period.seconds / step) - 1
+    tenants: defaultdict[Tenant, Usage] = defaultdict(Usage)
+    capacity: defaultdict[str, Usage] = defaultdict(Usage)
+
+    def readings(metric: str) -> list[tuple[Series, Usage, float, float]]:
+        found = []
+        for series, values in counters.ends(metric).items():
+            if series.meter in coverage and series.since < period.end:
+                whole = metric in (names.CAPACITY_GPU_SECONDS, names.CAPACITY_BYTE_SECONDS)
+                tenant = Tenant(series.model, series.namespace, series.team)
+                usage = capacity[series.model] if whole else tenants[tenant]
+                found.append((series, usage, *coverage[series.meter].readings(series, values)))
+        return found
+
+    for metric in (names.RESERVED_GPU_SECONDS, names.CAPACITY_GPU_SECONDS):
+        steps = counters.steps(metric, step)
+        for series, usage, low, high in readings(metric):
+            usage.gpu_hours += (high - low) / HOUR
+            reached = low
+            for index, value in sorted({**steps.get(series, {}), final: high}.items()):
+                previous, reached = reached, min(high, max(reached, value))
+                usage.timeline[index] += (reached - previous) / HOUR
+    for metric in (names.RESERVED_BYTE_SECONDS, names.CAPACITY_BYTE_SECONDS):
+        for _, usage, low, high in readings(metric):
+            usage.gib_hours += (high - low) / _GIB_HOUR
+    for _, usage, low, high in readings(names.USED_BYTE_SECONDS):
+        usage.used_gib_hours = (usage.used_gib_hours or 0.0) + (high - low) / _GIB_HOUR
+
+    if not any(usage.gpu_hours for usage in capacity.values()):
+        raise AliquotError(
+            f"{prometheus.url} has no GPU usage for {period}; check the period and any --match, and that "
+            f"this Prometheus scrapes the plugins: it should know {names.CAPACITY_GPU_SECONDS}"
+        )
+    gap_step = max(gaps.TOLERANCE, math.ceil(period.seconds / _GAP_STEPS))
+    scrapes = {series.meter: times for series, times in counters.steps(names.METER_TIME, gap_step).items()}
+    return History(
+        period,
+        step,
+        {tenant: usage for tenant, usage in sorted(tenants.items()) if usage.gpu_hours},
+        {model: usage for model, usage in sorted(capacity.items()) if usage.gpu_hours},
+        gaps.find(period, coverage.values(), scrapes, gap_step, counters.fallen()),
+        prometheus.warnings,
+    )

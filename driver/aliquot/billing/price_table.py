@@ -1,0 +1,123 @@
+"""Finds the models and prices in a table, however a spreadsheet saved it."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from aliquot.billing import amounts
+from aliquot.model.errors import AliquotError
+
+_DELIMITERS = ";\t,|"
+_MODEL = {"model", "models", "modell", "product", "gpu", "gpus", "card", "accelerator", "name", "type"}
+_PRICE = {"price", "prices", "cost", "rate", "preis", "prix", "precio"}
+_HOUR = {"hour", "hours", "hourly", "hr", "h", "gpuhour", "stunde"}
+_OTHER_UNIT = re.compile(
+    r"(?:second|sec|minute|min|day|daily|week|month|mo|year|yr|annual|cent|gi?b|node)(?:s|ly)?"
+)
+
+
+class Entry(NamedTuple):
+    line: int
+    model: str
+    price: str
+    currency: str = ""
+
+
+class Columns(NamedTuple):
+    model: int
+    price: int
+    currency: int | None = None
+
+
+def heading_words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).casefold()))
+
+
+def columns(headings: Sequence[str]) -> Columns | None:
+    """None if these are not a table's headings."""
+    words = [heading_words(heading) for heading in headings]
+    prices = [
+        index
+        for index, each in enumerate(words)
+        if each & (_PRICE | _HOUR) or amounts.currency_in(headings[index])
+    ]
+    models = [index for index, each in enumerate(words) if each & _MODEL and index not in prices]
+    if not prices or not models or any(map(amounts.parse, headings)):
+        return None
+    hourly = [index for index in prices if not any(map(_OTHER_UNIT.fullmatch, words[index]))]
+    if not hourly:
+        raise AliquotError(
+            f"{headings[prices[0]]!r} is not a price per GPU-hour; convert it, and call it price"
+        )
+    hourly = [index for index in hourly if words[index] & _HOUR] or hourly
+    if len(hourly) > 1:
+        found = " and ".join(repr(headings[index]) for index in hourly)
+        raise AliquotError(f"{found} could each be the price per GPU-hour; keep one")
+    model = min(
+        models, key=lambda index: (not words[index] & {"model", "product"}, "gpu" not in words[index])
+    )
+    currency = next((index for index, each in enumerate(words) if each == {"currency"}), None)
+    return Columns(model, hourly[0], currency)
+
+
+def read(text: str) -> tuple[list[Entry], str]:
+    """The entries, and the decimal mark that is usual with this table's delimiter."""
+    tables = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
+    for delimiter, rows in tables.items():
+        for position, (line, headings) in enumerate(rows):
+            try:
+                found = columns(headings)
+            except AliquotError as error:
+                if _has_amount(rows[position + 1 : position + 2]):
+                    raise AliquotError(f"line {line}: {error}") from error
+                continue  # A title can read like headings.
+            if found and not _is_title(rows[position + 1 : position + 2]):
+                return _entries(rows[position + 1 :], headings, found), _usual_mark(delimiter)
+    for delimiter, rows in tables.items():
+        if _has_amount(rows[:1]) and len(rows[0][1]) == 2:
+            return _entries(rows, ["", ""], Columns(0, 1)), _usual_mark(delimiter)
+    raise AliquotError("no row names the columns; begin the list with the row: model,price")
+
+
+def _usual_mark(delimiter: str) -> str:
+    return {",": ".", ";": ","}.get(delimiter, "")
+
+
+def _has_amount(rows: list[tuple[int, list[str]]]) -> bool:
+    return any(amounts.parse(cell) for _, cells in rows for cell in cells)
+
+
+def _is_title(following: list[tuple[int, list[str]]]) -> bool:
+    return any(columns(cells) for _, cells in following)
+
+
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise AliquotError(f"line {reader.line_num}: not valid CSV: {error}") from error
+    return [(line, cells) for line, cells in rows if any(cells) and not re.match("#|sep=", cells[0])]
+
+
+def _entries(rows: list[tuple[int, list[str]]], headings: list[str], found: Columns) -> list[Entry]:
+    width = max(found.model, found.price, *(index for index, heading in enumerate(headings) if heading)) + 1
+    entries = []
+    for line, given in rows:
+        cells = given + [""] * (width - len(given))
+        if any(cells[width:]):
+            raise AliquotError(
+                f'line {line}: it has more cells than there are columns; write 2.50 or "2,50", not 2,50'
+            )
+        if any("\n" in cells[index] for index in (found.model, found.price)):
+            raise AliquotError(f"line {line}: a model or price runs over several lines; close its quotes")
+        if cells[:width] != headings[:width]:
+            currency = (
+                amounts.currency_in(headings[found.price])
+                if found.currency is None
+                else cells[found.currency]
+            )
+            entries.append(Entry(line, cells[found.model], cells[found.price], currency))
+    return entries

@@ -1,0 +1,89 @@
+"""Finds the models and prices in YAML or JSON. Scalars stay text, so that no price passes through a float."""
+
+import yaml
+
+from aliquot.billing import price_table
+from aliquot.billing.price_table import Entry
+from aliquot.model.errors import AliquotError
+
+_SHAPE = "write each price as `NVIDIA L4: 0.70`, under `prices:`"
+
+
+def read(text: str) -> list[Entry]:
+    if text.lstrip().startswith(("{", "[")):
+        text = text.replace("\t", " ")  # JSON allows tabs where YAML does not.
+    try:
+        documents = [each for each in yaml.compose_all(text, yaml.BaseLoader) if each.value]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        raise AliquotError(f"line {line}: not valid YAML: {error.problem}{hint}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise AliquotError("the file is not YAML text; save it as UTF-8") from error
+    if len(documents) > 1:
+        raise AliquotError("the file holds several YAML documents; keep one")
+    if not documents:
+        return []
+    top = documents[0]
+    if isinstance(top, yaml.SequenceNode):
+        return _entries(top, "")
+    pairs = _pairs(top)
+    currencies = {_text(value) for key, value in pairs if _text(key).casefold() == "currency"}
+    if len(currencies) > 1:
+        raise AliquotError("currency is given twice; keep one")
+    currency = "".join(currencies)
+    rest = [(key, value) for key, value in pairs if _text(key).casefold() != "currency"]
+    lists = [value for key, value in rest if _text(key).casefold() == "prices"]
+    for key, _ in rest:
+        if lists and _text(key).casefold() != "prices":
+            raise AliquotError(
+                f"line {_line(key)}: {_text(key)[:60]!r} is unknown; the keys are currency and prices, "
+                "and models are indented under prices"
+            )
+    if lists:
+        return [entry for node in lists if node.value for entry in _entries(node, currency)]
+    return [_priced(key, value, currency) for key, value in rest]
+
+
+def _entries(node: yaml.Node, currency: str) -> list[Entry]:
+    if not isinstance(node, yaml.SequenceNode):
+        return [_priced(key, value, currency) for key, value in _pairs(node)]
+    return [_record(item, currency) for item in node.value]
+
+
+def _record(node: yaml.Node, currency: str) -> Entry:
+    pairs = _pairs(node)
+    if len(pairs) == 1:
+        return _priced(*pairs[0], currency)
+    keys, values = [_text(key) for key, _ in pairs], [value for _, value in pairs]
+    try:
+        found = price_table.columns(keys)
+    except AliquotError as error:
+        raise AliquotError(f"line {_line(node)}: {error}") from error
+    if found is None:
+        raise AliquotError(f"line {_line(node)}: give it a `model` and a `price`, as in price: 2.50")
+    if found.currency is not None:
+        currency = _text(values[found.currency])
+    return Entry(_line(node), _text(values[found.model]), _text(values[found.price]), currency)
+
+
+def _priced(key: yaml.Node, value: yaml.Node, currency: str) -> Entry:
+    if _text(key).isdecimal() and not _text(value):
+        raise AliquotError(f'line {_line(key)}: inside braces a comma ends the price; write 2.50 or "2,50"')
+    return Entry(_line(key), _text(key), _text(value), currency)
+
+
+def _pairs(node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
+    if not isinstance(node, yaml.MappingNode):
+        raise AliquotError(f"line {_line(node)}: {_SHAPE}")
+    return list(node.value)
+
+
+def _text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise AliquotError(f"line {_line(node)}: {_SHAPE}")
+    return "" if not node.style and node.value in ("~", "null") else str(node.value).strip()
+
+
+def _line(node: yaml.Node) -> int:
+    return int(node.start_mark.line) + 1

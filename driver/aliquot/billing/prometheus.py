@@ -1,0 +1,98 @@
+"""Prometheus's query API, which Thanos, Mimir and VictoriaMetrics also serve."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import urllib3
+
+from aliquot.model import fields
+from aliquot.model.errors import AliquotError
+
+Labels = dict[str, str]
+
+_TIMEOUT = urllib3.Timeout(connect=10, read=300)
+_TENANT_LABELS = ("namespace", "team", "model", "since")
+
+
+def matchers(pairs: Sequence[str]) -> str:
+    """A PromQL selector from LABEL=VALUE pairs. Values stay text."""
+    parts = []
+    for pair in pairs:
+        label, equals, value = pair.partition("=")
+        if not equals or not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]*", label):
+            raise fields.invalid("--match", pair, "LABEL=VALUE, such as cluster=prod")
+        if label in _TENANT_LABELS:
+            raise AliquotError(
+                f"--match: {label} would hide part of a node, and the bill would not add up; "
+                "use a label of whole nodes, such as cluster or node"
+            )
+        parts.append(f"{label}={json.dumps(value, ensure_ascii=False)}")
+    return "{" + ",".join(parts) + "}"
+
+
+class Prometheus:
+    def __init__(
+        self, url: str, headers: Mapping[str, str] | None = None, ca_file: Path | None = None
+    ) -> None:
+        try:
+            parsed = urllib3.util.parse_url(url.strip())
+        except urllib3.exceptions.LocationParseError:
+            parsed = urllib3.util.Url()
+        if parsed.scheme not in ("http", "https") or not parsed.host:
+            raise AliquotError("--prometheus: use the server's URL, such as http://localhost:9090")
+        self.url = parsed._replace(auth=None, query=None, fragment=None).url.rstrip("/")
+        """Without its password, so that it can be shown."""
+        login = urllib3.make_headers(basic_auth=unquote(parsed.auth)) if parsed.auth else {}
+        self._pool = urllib3.PoolManager(
+            headers={**urllib3.make_headers(accept_encoding=True), **login, **(headers or {})},
+            ca_certs=str(ca_file) if ca_file else None,
+            timeout=_TIMEOUT,
+            retries=False,
+        )
+        self.warnings: list[str] = []
+        """What the server said of its answers, such as that one of its stores was down."""
+
+    def at(self, query: str, time: float) -> list[tuple[Labels, float]]:
+        found = self._ask("query", query=query, time=f"{time:.3f}")
+        return [(series["metric"], float(series["value"][1])) for series in found]
+
+    def steps(self, query: str, first: float, step: int, count: int) -> list[tuple[Labels, dict[int, float]]]:
+        """Each series' values at `count` times, by position. A time with no value is left out."""
+        last = first + step * (count - 1)
+        found = self._ask("query_range", query=query, start=f"{first:.3f}", end=f"{last:.3f}", step=str(step))
+        return [
+            (each["metric"], {round((time - first) / step): float(value) for time, value in each["values"]})
+            for each in found
+        ]
+
+    def _ask(self, endpoint: str, **form: str) -> list[Any]:
+        try:
+            response = self._pool.request(
+                "POST", f"{self.url}/api/v1/{endpoint}", fields=form, encode_multipart=False
+            )
+        except urllib3.exceptions.SSLError as error:
+            raise AliquotError(f"no secure connection to {self.url}: {error}; check --ca-file") from error
+        except urllib3.exceptions.HTTPError as error:
+            cause = getattr(error.__cause__, "strerror", None) or error
+            raise AliquotError(f"cannot reach Prometheus at {self.url}: {cause}") from error
+        if response.status in (401, 403):
+            raise AliquotError(
+                f"{self.url} refused the query with {response.status}; give --token-file or --header, "
+                "or put user:password@ in the URL"
+            )
+        try:
+            answer = response.json()
+            if answer["status"] != "success":
+                raise AliquotError(f"Prometheus could not answer: {answer['error']}")
+            result = list(answer["data"]["result"])
+        except (ValueError, LookupError, TypeError):
+            raise AliquotError(
+                f"{self.url} answered with {response.status}, but not as Prometheus does; "
+                "give the URL that comes before /api/v1/query"
+            ) from None
+        self.warnings += [text for text in answer.get("warnings") or () if text not in self.warnings]
+        return result

@@ -1,0 +1,206 @@
+"""The usage counters as they are stored, and the arithmetic that brings them up to date.
+
+Each card and claim has the moment up to which it is counted. Claims are on disk with their start and end, so
+whatever was counted after the last save is counted again after a crash, and comes out the same.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import msgspec
+
+from aliquot.metrics.names import LINGER_SECONDS
+from aliquot.model.device import Catalog, ManagedGpu
+from aliquot.model.quantity import MIB
+from aliquot.model.share import Grant, GrantKind, Moment, PreparedClaim
+
+FORMAT_VERSION = 1
+
+_LATE_SECONDS = 300
+"""A claim's file can appear this long after the moment in it."""
+
+TeamOf = Callable[[PreparedClaim, str | None], str | None]
+"""A claim's team, given the one that it had. None while that can't be told."""
+
+
+class Card(msgspec.Struct, rename="camel", omit_defaults=True):
+    model: str
+    capacity_mib: int
+    counted: Moment
+    sharers: dict[str, int] = msgspec.field(default_factory=dict)
+    """By MIG device, the number of compute instances that have its memory in common, if above one."""
+
+
+class Tab(msgspec.Struct, rename="camel"):
+    """One claim, from one Prepare to its Unprepare."""
+
+    counted: Moment
+    team: str | None = None
+    closed: bool = False
+
+
+class Account(msgspec.Struct, rename="camel", omit_defaults=True):
+    """What one tenant reserved of one model or, with no namespace, all that there was of it."""
+
+    model: str
+    namespace: str
+    team: str
+    since_ms: int
+    active: Moment
+    gpu_seconds: float = 0.0
+    byte_seconds: float = 0.0
+    used_byte_seconds: float | None = None
+
+
+class Books(msgspec.Struct, kw_only=True, rename="camel"):
+    """Fields are only ever added, with defaults, so that an older release can still read them."""
+
+    version: int = FORMAT_VERSION
+    started: Moment
+    updated: Moment
+    cards: dict[str, Card] = msgspec.field(default_factory=dict)
+    tabs: dict[str, Tab] = msgspec.field(default_factory=dict)
+    accounts: list[Account] = msgspec.field(default_factory=list)
+
+
+def seconds(start: Moment, end: Moment) -> float:
+    """Only across a reboot does this rest on the wall clock."""
+    if start.boot_id == end.boot_id:
+        return (end.uptime_ns - start.uptime_ns) / 1e9
+    return (end.unix_ns - start.unix_ns) / 1e9
+
+
+def tab_key(claim: PreparedClaim) -> str:
+    return f"{claim.claim.uid}/{claim.prepared.unix_ns}"
+
+
+class Accrual:
+    """One update of the books."""
+
+    def __init__(self, books: Books, now: Moment) -> None:
+        self._books = books
+        self._now = now
+        self._accounts = {(each.model, each.namespace, each.team): each for each in books.accounts}
+        self.must_save = False
+        """Something was decided that a restart might decide otherwise."""
+
+    def run(
+        self,
+        catalog: Catalog,
+        claims: Iterable[PreparedClaim],
+        team_of: TeamOf,
+        used_bytes: Mapping[str, Mapping[str, int]],
+    ) -> None:
+        """`used_bytes` is by claim UID, then model. A receipt must follow its record in `claims`."""
+        books, now = self._books, self._now
+        present = {tab_key(claim): claim for claim in claims if _charged(claim)}
+        held = {grant.gpu_uuid: grant for claim in present.values() for grant in _charged(claim)}
+        self._add_cards(catalog, held)
+        for key, claim in present.items():
+            self._count_claim(key, claim, team_of, used_bytes.get(claim.claim.uid, {}))
+        for card in books.cards.values():
+            span = _billable(card.counted, now)
+            account = self._account(card.model, "", "", card.counted)
+            account.gpu_seconds += span
+            account.byte_seconds += span * card.capacity_mib * MIB
+            card.counted = now
+        # With no driver there is no telling what is plugged in, and the cards cost no less.
+        if catalog.driver is not None:
+            for uuid in books.cards.keys() - {each.gpu.uuid for each in catalog.gpus.values()} - held.keys():
+                del books.cards[uuid]
+                self.must_save = True
+        books.tabs = {
+            key: tab
+            for key, tab in books.tabs.items()
+            if key in present or seconds(tab.counted, now) < _LATE_SECONDS
+        }
+        books.accounts = [
+            each for each in self._accounts.values() if seconds(each.active, now) <= LINGER_SECONDS
+        ]
+        books.updated = now
+
+    def _add_cards(self, catalog: Catalog, held: Mapping[str, Grant]) -> None:
+        books = self._books
+        recent = 0 <= seconds(books.updated, self._now) < _LATE_SECONDS
+        start = books.updated if recent else self._now
+        listed = {each.gpu.uuid: each for each in catalog.gpus.values()}
+        for uuid, managed in listed.items():
+            old = books.cards.get(uuid)
+            card = Card(
+                managed.gpu.product_name,
+                managed.capacity_mib,
+                old.counted if old else start,
+                _sharers(managed),
+            )
+            self.must_save |= card != old
+            books.cards[uuid] = card
+        for uuid in held.keys() - books.cards.keys():
+            books.cards[uuid] = Card(held[uuid].product_name, held[uuid].total_mib, start)
+            self.must_save = True
+
+    def _count_claim(self, key: str, claim: PreparedClaim, team_of: TeamOf, used: Mapping[str, int]) -> None:
+        tab = self._books.tabs.get(key)
+        if tab is None:
+            tab = self._books.tabs[key] = Tab(self._uncounted_since(claim))
+        team = team_of(claim, tab.team)
+        if team is None or (tab.closed and claim.released):
+            return
+        # One that ended while this update was under way is closed by the next.
+        released = claim.released
+        if released and released.boot_id == self._now.boot_id and released.uptime_ns > self._now.uptime_ns:
+            released = None
+        closed, end = released is not None, released or self._now
+        self.must_save |= (team, closed) != (tab.team, tab.closed)
+        tab.team, tab.closed = team, closed
+        span = _billable(tab.counted, end)
+        for model, (gpus, size) in self._reserved(_charged(claim)).items():
+            account = self._account(model, claim.claim.namespace, team, tab.counted)
+            account.gpu_seconds += span * gpus
+            account.byte_seconds += span * size
+            if model in used:
+                account.used_byte_seconds = (account.used_byte_seconds or 0.0) + span * used[model]
+        if span or tab.counted.boot_id != end.boot_id:
+            tab.counted = end
+
+    def _account(self, model: str, namespace: str, team: str, start: Moment) -> Account:
+        account = self._accounts.get((model, namespace, team))
+        if account is None:
+            account = Account(model, namespace, team, max(0, start.unix_ns // 1_000_000), self._now)
+            self._accounts[model, namespace, team] = account
+            self.must_save = True
+        account.active = self._now
+        return account
+
+    def _uncounted_since(self, claim: PreparedClaim) -> Moment:
+        """A claim older than the books, or one that they have lost track of, is never counted twice."""
+        books = self._books
+        if seconds(claim.prepared, books.updated) > _LATE_SECONDS:
+            return books.updated
+        return books.started if seconds(claim.prepared, books.started) > 0 else claim.prepared
+
+    def _reserved(self, grants: Sequence[Grant]) -> dict[str, tuple[float, float]]:
+        """GPUs and bytes, by model."""
+        found: dict[str, tuple[float, float]] = {}
+        for grant in grants:
+            card = self._books.cards[grant.gpu_uuid]
+            mib = grant.memory_mib / card.sharers.get(grant.uuid, 1)
+            whole = grant.kind is GrantKind.WHOLE or mib >= card.capacity_mib
+            gpus, size = found.get(card.model, (0.0, 0.0))
+            found[card.model] = (gpus + (1 if whole else mib / card.capacity_mib), size + mib * MIB)
+        return found
+
+
+def _charged(claim: PreparedClaim) -> list[Grant]:
+    return [grant for grant in claim.grants if grant.kind is not GrantKind.ADMIN]
+
+
+def _billable(start: Moment, end: Moment) -> float:
+    """A machine that was off for days, or that woke with a wrong clock, is not billed for that time."""
+    span = seconds(start, end)
+    return 0.0 if span < 0 or (span > LINGER_SECONDS and start.boot_id != end.boot_id) else span
+
+
+def _sharers(managed: ManagedGpu) -> dict[str, int]:
+    instances = managed.gpu.mig_instances
+    counts = Counter(each.gpu_instance for each in instances)
+    return {each.uuid: counts[each.gpu_instance] for each in instances if counts[each.gpu_instance] > 1}

@@ -1,0 +1,43 @@
+"""The usage counters, as Prometheus is shown them."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from aliquot.metrics import names
+from aliquot.metrics.meter import Statement
+
+_COUNTERS = {
+    names.RESERVED_GPU_SECONDS: "Reserved memory over time, in GPUs: the basis of a charge.",
+    names.RESERVED_BYTE_SECONDS: "Reserved memory over time, from Prepare to Unprepare.",
+    names.USED_BYTE_SECONDS: "Used memory over time, from samples.",
+    names.CAPACITY_GPU_SECONDS: "Managed GPUs over time.",
+    names.CAPACITY_BYTE_SECONDS: "Memory that claims could reserve, over time.",
+}
+
+
+def families(node: str, statement: Statement) -> Iterator[Metric]:
+    meter = {"node": node, "meter": str(statement.started.unix_ns // 1_000_000)}
+    counters = {name: CounterMetricFamily(name, text) for name, text in _COUNTERS.items()}
+    for account in statement.accounts:
+        labels = {**meter, "model": account.model, "since": str(account.since_ms)}
+        values: dict[str, float | None]
+        if account.namespace:
+            labels |= {"namespace": account.namespace, "team": account.team}
+            values = {
+                names.RESERVED_GPU_SECONDS: account.gpu_seconds,
+                names.RESERVED_BYTE_SECONDS: account.byte_seconds,
+                names.USED_BYTE_SECONDS: account.used_byte_seconds,
+            }
+        else:
+            values = {
+                names.CAPACITY_GPU_SECONDS: account.gpu_seconds,
+                names.CAPACITY_BYTE_SECONDS: account.byte_seconds,
+            }
+        for name, value in values.items():
+            if value is not None:
+                counters[name].add_sample(name, labels, value)
+    yield from counters.values()
+    time = GaugeMetricFamily(names.METER_TIME, "The Unix time up to which the usage counters have counted.")
+    time.add_sample(time.name, meter, statement.updated.unix_ns / 1e9)
+    yield time

@@ -1,0 +1,132 @@
+"""Keeps the usage counters on disk, and shows only figures that a crash could not take back."""
+
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import msgspec
+import structlog
+
+from aliquot.metrics import books
+from aliquot.metrics.books import Account, Accrual, Books
+from aliquot.metrics.teams import Teams
+from aliquot.model.device import Catalog
+from aliquot.model.share import Moment, PreparedClaim
+from aliquot.system import files
+from aliquot.usage.sample import Sample
+
+log = structlog.get_logger()
+
+_SAVE_SECONDS = 60
+
+
+class Claims(Protocol):
+    def records(self) -> Iterable[PreparedClaim]: ...
+
+    def receipts(self) -> Iterable[PreparedClaim]: ...
+
+    def discard_receipt(self, receipt: PreparedClaim) -> None: ...
+
+
+class Statement(NamedTuple):
+    started: Moment
+    updated: Moment
+    accounts: list[Account]
+
+
+class Meter:
+    def __init__(
+        self,
+        path: Path,
+        claims: Claims,
+        teams: Teams,
+        *,
+        catalog: Callable[[], Catalog],
+        sample: Callable[[], Sample],
+        leading: Callable[[], bool],
+        now: Callable[[], Moment],
+    ) -> None:
+        self._path = path
+        self._claims = claims
+        self._teams = teams
+        self._catalog = catalog
+        self._sample = sample
+        self._leading = leading
+        self._now = now
+        self._mutex = threading.Lock()
+        self._books: Books | None = None
+        self._on_duty_since = now()
+        self._saved_at: Moment | None = None
+        """None while the file lacks something that must be in it."""
+        self._saved_use: dict[tuple[str, str, str, int], float | None] = {}
+        self.statement: Statement | None = None
+        """None unless this plugin leads. It stands still while the counters can't be saved."""
+
+    def update(self, patience: float = -1) -> None:
+        """Gives up if another update is still under way after `patience` seconds."""
+        if not self._mutex.acquire(timeout=patience):
+            return
+        try:
+            if self._leading():
+                self._update()
+            else:
+                self._books = self._saved_at = self.statement = None
+                self._on_duty_since = self._now()
+                self._teams.forget()
+        finally:
+            self._mutex.release()
+
+    def _update(self) -> None:
+        current = self._books = self._books or self._load()
+        now = self._now()
+        # In this order, a claim that ends meanwhile is seen as one or the other, or both.
+        records, receipts = list(self._claims.records()), list(self._claims.receipts())
+        accrual = Accrual(current, now)
+        accrual.run(self._catalog(), records + receipts, self._teams.resolver(now), _use(self._sample()))
+        if accrual.must_save or not self._saved_at or books.seconds(self._saved_at, now) >= _SAVE_SECONDS:
+            self._saved_at = None
+            files.write_atomic(self._path, msgspec.json.encode(current), durable=True)
+            self._saved_at = now
+            self._saved_use = {_identity(each): each.used_byte_seconds for each in current.accounts}
+        # Samples can't be taken again after a crash, so use is shown as it was last saved.
+        accounts = [
+            msgspec.structs.replace(each, used_byte_seconds=self._saved_use[_identity(each)])
+            for each in current.accounts
+        ]
+        self.statement = Statement(current.started, now, accounts)
+        for receipt in receipts:
+            tab = current.tabs.get(books.tab_key(receipt))
+            if tab is None or tab.closed:
+                self._claims.discard_receipt(receipt)
+
+    def _load(self) -> Books:
+        files.remove_unfinished(self._path)
+        try:
+            stored = msgspec.json.decode(self._path.read_bytes(), type=Books)
+            if stored.version == books.FORMAT_VERSION:
+                return stored
+            self._set_aside(f"their format is version {stored.version}")
+        except FileNotFoundError:
+            pass
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            self._set_aside(str(error))
+        return Books(started=self._on_duty_since, updated=self._on_duty_since)
+
+    def _set_aside(self, cause: str) -> None:
+        kept = self._path.replace(self._path.with_suffix(".unreadable"))
+        log.warning("cannot read the usage counters; starting new ones", cause=cause, kept=str(kept))
+
+
+def _identity(account: Account) -> tuple[str, str, str, int]:
+    return account.model, account.namespace, account.team, account.since_ms
+
+
+def _use(sample: Sample) -> dict[str, dict[str, int]]:
+    found: dict[str, dict[str, int]] = {}
+    for usage in sample.gpus:
+        for claim in usage.claims:
+            if claim.used_bytes is not None:
+                models = found.setdefault(claim.claim.uid, {})
+                models[usage.gpu.product_name] = models.get(usage.gpu.product_name, 0) + claim.used_bytes
+    return found

@@ -1,0 +1,66 @@
+"""Which team pays for a claim."""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from aliquot.kube.pods import Pod
+from aliquot.metrics import books
+from aliquot.model.share import Moment, PreparedClaim
+
+_PATIENCE_SECONDS = 30
+"""How far the watch on pods may lag behind the kubelet's."""
+
+
+class Pods(Protocol):
+    @property
+    def synced(self) -> bool: ...
+
+    def all(self) -> list[Pod]: ...
+
+
+class Teams:
+    def __init__(self, pods: Pods, label: Callable[[], str]) -> None:
+        self._pods = pods
+        self._label = label
+        self._mutex = threading.Lock()
+        self._noticed: dict[str, Pod] = {}
+
+    def notice(self) -> None:
+        """Remembers the node's pods for the next `resolver`, by when a short job's may be gone."""
+        with self._mutex:
+            self._noticed |= self._current()
+
+    def forget(self) -> list[Pod]:
+        """Lets go of the pods that are gone, and gives all that were noticed."""
+        with self._mutex:
+            noticed, self._noticed = self._noticed, self._current()
+        return list(noticed.values())
+
+    def _current(self) -> dict[str, Pod]:
+        return {pod.uid: pod for pod in self._pods.all() if pod.claims}
+
+    def resolver(self, now: Moment) -> books.TeamOf:
+        """A claim stays with its team for as long as a pod of that team uses it."""
+        label, synced, current = self._label(), self._pods.synced, self._current().values()
+
+        def by_claim(pods: list[Pod]) -> dict[tuple[str, str], set[str]]:
+            found: dict[tuple[str, str], set[str]] = {}
+            for pod in pods:
+                for name in pod.claims:
+                    found.setdefault((pod.namespace, name), set()).add(dict(pod.labels).get(label, ""))
+            return found
+
+        running = by_claim([pod for pod in current if not pod.finished])
+        earlier = by_claim([*self.forget(), *current])
+
+        def team_of(claim: PreparedClaim, team: str | None) -> str | None:
+            key = (claim.claim.namespace, claim.claim.name)
+            candidates = None if claim.released else running.get(key)
+            if team is not None and (not candidates or team in candidates):
+                return team
+            if candidates := candidates or earlier.get(key):
+                return min(candidates - {""}, default="")
+            return "" if synced and books.seconds(claim.prepared, now) > _PATIENCE_SECONDS else None
+
+        return team_of

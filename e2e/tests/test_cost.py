@@ -1,0 +1,279 @@
+"""`aliquot cost` against a real Prometheus, loaded with what real meters showed on a made-up clock."""
+
+import csv
+import io
+import json
+import shutil
+import socket
+
+import pytest
+from typer.testing import CliRunner
+
+from aliquot.cli import main
+from aliquot.model.errors import AliquotError
+from e2e import prometheus
+from e2e.conftest import skipped_if_unsupported
+from tests.metrics.clocked import A100, L4, ClockedNode, unix
+
+# An A100 costs 0.1 cents a second, and an L4 0.02.
+PRICES = "currency: USD\nprices:\n  A100: 3.60\n  L4: 0.72\n"
+MIDNIGHT = unix("2025-02-01T00:00")
+HOUR, DAY = 3600, 86400
+FEBRUARY = ("--from", "2025-02-01", "--to", "2025-02-01T02:00")
+ODD = 'a"} or vector(1) # \\ <b>é'
+
+
+class Recording:
+    """A node, and what Prometheus would have stored of it."""
+
+    def __init__(self, folder, cluster, *cards, start, name="node"):
+        self.node = ClockedNode(folder / f"{cluster}-{name}", *cards, name=name, time=start)
+        self.target = {"cluster": cluster, "instance": f"{name}-0"}
+        self.lines, self._next = [], start + 7
+
+    def until(self, time, every=60):
+        """Scrapes up to that time; not at all with `every=None`."""
+        while self._next < time:
+            if every:
+                self.node.time = self._next
+                self.lines += self.stored(self.node.scrape())
+            self._next += every or 60
+        self.node.time = time
+        return self.node
+
+    def stored(self, page):
+        wanted = "\n".join(line for line in page.splitlines() if 'meter="' in line)
+        return prometheus.stamped(wanted, self.node.time, **self.target)
+
+    def restart(self):
+        self.target["instance"] += "0"
+        self.node.restart()
+
+
+def at(clock):
+    hours, minutes, seconds = map(int, clock.split(":"))
+    return MIDNIGHT + (hours - 24 * (hours > 12)) * HOUR + minutes * 60 + seconds
+
+
+def month_end(folder):
+    a = Recording(folder, "main", *[A100] * 8, start=at("22:00:00"), name="a")
+    a.until(at("22:10:20")).prepare("serving/shared", 40, gpus=[1], team="search")
+    a.node.pod("replica", "serving/shared", "search")
+    a.node.use["serving/shared"] = 10
+    a.until(at("22:20:21")).prepare("ci/five-seconds", gpus=range(4, 8))
+    a.until(at("22:20:26")).unprepare("ci/five-seconds")
+    a.until(at("22:40:10"))
+    a.until(at("22:52:00"), every=None)
+    a.restart()
+    a.until(at("23:10:00")).clock_error = HOUR
+    a.until(at("23:20:00")).clock_error = 0
+    for number in range(4):
+        a.until(at("23:30:00")).prepare(f"research/quarter{number}", 20, team="search")
+    for number in range(4):
+        a.until(at("00:30:00")).unprepare(f"research/quarter{number}")
+    a.until(at("01:10:20")).unprepare("serving/shared")
+    a.until(at("02:01:00"))
+
+    b = Recording(folder, "main", L4, L4, start=at("22:00:00"), name="b")
+    b.node.prepare("batch/whole", team="audio")
+    b.until(at("01:00:57")).counters.unlink()
+    b.node.restart()
+    b.until(at("02:01:00"))
+    return a.lines + b.lines
+
+
+def troubles(folder):
+    """Clusters of one A100, half of which is held from the start."""
+
+    def cluster(name, start=MIDNIGHT - 600, team="t"):
+        recording = Recording(folder, name, A100, start=start)
+        recording.node.prepare("half/job", 40, team=team)
+        return recording
+
+    late = cluster("late", MIDNIGHT - 10 * DAY)
+    late.until(at("01:00:00"), every=None)
+    edge = cluster("edge", MIDNIGHT - HOUR)
+    edge.until(at("23:30:00"), 240)
+    edge.until(at("00:30:00"), every=None)
+    outage = cluster("outage")
+    outage.until(at("00:20:00"), 240)
+    outage.until(at("00:40:00"), every=None).prepare("unseen/job", 20)
+    outage.until(at("01:00:00"), every=None).unprepare("unseen/job")
+    outage.until(at("01:30:00"), every=None)
+    restored = cluster("restored")
+    restored.until(at("01:00:00"), 240)
+    stored = json.loads(restored.node.counters.read_text())
+    for account in stored["accounts"]:
+        account["gpuSeconds"] = 0
+    restored.node.counters.write_text(json.dumps(stored))
+    restored.node.restart()
+    pair, odd = cluster("pair"), cluster("odd", team=ODD)
+    odd.target["cluster"] = ODD.replace("\\", "\\\\").replace('"', '\\"')
+    going = [late, edge, outage, restored, pair, odd]
+    for recording in going:
+        recording.until(at("02:05:00"), 240)
+    removed = cluster("removed")
+    removed.until(at("00:57:00"), 240)
+    # The second of a pair of servers scrapes without honor_labels.
+    renamed = [line.replace("namespace=", 'namespace="aliquot",exported_namespace=') for line in pair.lines]
+    twins = [line.replace("{", '{replica="b",', 1) for line in renamed]
+    return [line for recording in [*going, removed] for line in recording.lines] + twins
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cost")
+    with skipped_if_unsupported():
+        prometheus.program("prometheus")
+    with prometheus.running(folder, history=month_end(folder) + troubles(folder)) as running:
+        yield running
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cost(server, tmp_path):
+    def run(*flags, cluster="main", prices=PRICES, name="prices.yaml", status=0):
+        (tmp_path / name).write_text(prices, "utf-8")
+        line = ["cost", "--prometheus", server.url, "--prices", str(tmp_path / name)]
+        line += ["--match", f"cluster={cluster}", *flags]
+        result = CliRunner().invoke(main.build(line), line, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
+def bill(cost):
+    return lambda *flags, **options: json.loads(cost(*flags, "-o", "json", **options))
+
+
+def lines(bill):
+    return {each["name"]: each["cost"] for each in bill["tenants"]} | {"idle": bill["idle"]["cost"]}
+
+
+def gaps(bill):
+    return [(gap["kind"], gap["node"], gap["from"][11:19], gap["to"][11:19]) for gap in bill["gaps"]]
+
+
+def test_january_matches_the_answer_worked_by_hand(bill):
+    january = bill("--month", "2025-01")
+
+    assert lines(january) == {
+        "serving": 3.29,  # Half an A100 for 6,580 s, with two pods, a restart and a clock step.
+        "research": 1.80,  # Four quarters for 1,800 s.
+        "batch": 1.44,  # An L4 for 7,200 s.
+        "ci": 0.02,  # Four A100s for 5 s, between two scrapes.
+        "idle": 53.93,
+    }
+    assert january["cost"] == 60.48  # Eight A100s and two L4s for 7,200 s.
+    assert gaps(january) == [("missing", None, "00:00:00", "22:00:00")]
+
+
+def test_february_matches_and_reports_the_reset(bill):
+    february = bill(*FEBRUARY)
+
+    assert lines(february) == {
+        "serving": 2.11,  # Half an A100 for 4,220 s.
+        "research": 1.80,
+        "batch": 1.43,  # 7,200 s, less the 50 between the last scrape and the new counters.
+        "idle": 55.12,
+    }
+    assert february["cost"] == 60.46  # Eight A100s for 7,200 s and two L4s for 7,150 s.
+    assert gaps(february) == [("reset", "b", "01:00:07", "01:00:57")]
+    assert not february["complete"]
+
+
+def test_two_bills_add_up_to_the_one_that_spans_them(bill):
+    both = bill("--from", "2025-01-31T23:00+01:00", "--to", "2025-02-01T02:00")
+
+    assert lines(both) == {"serving": 5.40, "research": 3.60, "batch": 2.87, "ci": 0.02, "idle": 109.05}
+    serving, research = both["tenants"][:2]
+    assert (serving["gibHours"], research["gibHours"], research["usedGibHours"]) == (120, 80, None)
+    assert serving["usedGibHours"] == pytest.approx(10 * (3 - 13 / HOUR))  # Its last 13 s had no sample.
+    assert [gap[:2] for gap in gaps(both)] == [("reset", "b"), ("bridged", "a")]
+
+
+def test_by_team_and_with_idle_spread(bill):
+    assert lines(bill("--month=2025-01", "--by=team")) == {
+        "search": 5.09,
+        "audio": 1.44,
+        "": 0.02,
+        "idle": 53.93,
+    }
+    # The A100s' 57.60 is shared 5,090 to 20.
+    spread = {"search": 57.37, "audio": 2.88, "": 0.23, "idle": 0}
+    assert lines(bill("--month=2025-01", "--by=team", "--idle=spread")) == spread
+
+
+def test_every_format_and_a_spreadsheets_price_list_give_the_same_bill(cost):
+    saved = "\ufeffGPU prices;\r\nMODEL;Price (USD)\r\nnvidia a100-sxm4-80gb;3,60\r\nl4;0,72\r\n"
+    rows = list(csv.DictReader(io.StringIO(cost(*FEBRUARY, "-o", "csv"))))
+
+    assert cost(*FEBRUARY, prices=saved, name="prices.csv") == cost(*FEBRUARY)
+    assert [row["cost"] for row in rows] == ["2.11", "1.80", "1.43", "55.12", ""]
+    for text in (rows[-1]["note"], cost(*FEBRUARY), cost(*FEBRUARY, "-o", "html")):
+        assert "b, 2025-02-01 01:00:07 to 2025-02-01 01:00:57: not billed" in text
+    assert "60.46+" in cost(*FEBRUARY, "--strict", status=3)
+
+
+def test_the_chart_shows_when_gpus_were_held(cost):
+    html = cost(*FEBRUARY, "-o", "html")
+
+    assert "00:10:00, research: 1.00 GPUs" in html
+    assert "00:40:00, research" not in html
+    assert "01:30:00, idle: 9.00 GPUs" in html
+
+
+@pytest.mark.parametrize(
+    ("cluster", "expected", "found"),
+    [
+        ("pair", {"half": 3.60, "idle": 3.60}, []),
+        ("late", {"half": 1.80, "idle": 1.79}, [("missing", "node", "00:00:00", "01:00:07")]),
+        ("removed", {"half": 1.63, "idle": 1.62}, [("silent", "node", "00:54:07", "02:00:00")]),
+        ("edge", {"half": 3.60, "idle": 3.60}, [("estimated", "node", "23:28:07", "00:30:07")]),
+        (
+            "outage",
+            {"half": 3.60, "unseen": 0.30, "idle": 3.30},
+            [("bridged", "node", "00:18:07", "01:30:00")],
+        ),
+    ],
+)
+def test_gaps_are_reported_and_only_what_is_known_is_billed(bill, cluster, expected, found):
+    result = bill(*FEBRUARY, cluster=cluster)
+
+    assert gaps(result) == found
+    assert result["complete"] == (cluster not in ("late", "removed"))
+    # The two halves of an odd number of cents tie for it.
+    assert sorted(lines(result).values()) == sorted(expected.values())
+    assert lines(result).keys() == expected.keys()
+
+
+def test_counters_that_fell_are_reported(bill):
+    assert [gap[0] for gap in gaps(bill(*FEBRUARY, cluster="restored"))] == ["unreliable"]
+
+
+def test_names_stay_text_in_queries(bill):
+    assert lines(bill(*FEBRUARY, "--by=team", cluster=ODD)) == {ODD: 3.60, "idle": 3.60}
+
+
+def test_no_data_is_an_error_and_not_a_bill_of_nothing(cost):
+    with pytest.raises(AliquotError, match="has no GPU usage for 2024-06-01"):
+        cost("--month=2024-06")
+
+
+def test_mistakes_in_reaching_prometheus_name_their_cause(cost, server):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        for flag, message in {
+            f"--prometheus=http://me:secret@{address}": f"at http://{address}: Connection refused",
+            f"--prometheus={address}": "such as http://",
+            f"--prometheus={server.url}/graph": "the URL that comes before /api/v1/query",
+            "--match=team=search": "would not add up",
+            "--match=a}b=c": "LABEL=VALUE",
+            "--header=secret": "NAME:VALUE",
+            "--token-file=/no/such/file": "cannot read the token file",
+        }.items():
+            with pytest.raises(AliquotError, match=message):
+                cost(*FEBRUARY, flag)
