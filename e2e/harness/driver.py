@@ -166,7 +166,7 @@ class Driver:
         """The published devices but the placeholders, with attributes as plain values."""
         found = []
         for each in self.slices():
-            for listed in each["spec"].get("devices", []):
+            for listed in each["spec"].get("devices") or []:
                 device = {**listed, **listed.get("basic", {})}
                 values = {key: next(iter(one.values())) for key, one in device["attributes"].items()}
                 if values["type"] != "placeholder":

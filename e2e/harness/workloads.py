@@ -138,6 +138,13 @@ class Namespace:
             raise HarnessError(f"gpu-alloc exited with {done.returncode}: {done.stdout}{done.stderr}")
         return done.returncode == 0
 
+    def hold(self, pod: str, mib: int, container: str = "") -> None:
+        """Start a process in the container that allocates this much GPU memory and keeps it."""
+        said = f"/tmp/hold-{secrets.token_hex(3)}"
+        script = f"gpu-alloc {mib} --hold >{said} 2>&1 & until [ -s {said} ]; do sleep 0.05; done; cat {said}"
+        if "holding" not in (answer := self.sh(pod, script, container)):
+            raise HarnessError(f"{pod} could not hold {mib} MiB: {answer}")
+
     def gpus(self, pod: str, container: str = "") -> list[int]:
         """The N of each /dev/nvidiaN in the container."""
         names = self.exec(pod, "ls", "/dev", container=container).stdout
