@@ -47,9 +47,10 @@ def read(path: Path | None) -> bytes:
     return data
 
 
-def parse(data: bytes, node_labels: Mapping[str, str]) -> NodeConfig:
+def document(data: bytes) -> object:
+    """The file's one YAML document, with every scalar as text. None if it is empty."""
     try:
-        documents = [document for document in yaml.load_all(_text(data), _Loader) if document is not None]
+        documents = [each for each in yaml.load_all(_text(data), _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
@@ -59,11 +60,13 @@ def parse(data: bytes, node_labels: Mapping[str, str]) -> NodeConfig:
     except RecursionError as error:
         raise AliquotError("the file is nested too deeply; check its brackets and aliases") from error
     if len(documents) > 1:
-        raise AliquotError(
-            "the file holds several YAML documents; keep one, and use `overrides` for variations"
-        )
+        raise AliquotError("the file holds several YAML documents; keep one")
     _check_expansion(documents)
-    return schema.parse(documents[0] if documents else None, node_labels)
+    return documents[0] if documents else None
+
+
+def parse(data: bytes, node_labels: Mapping[str, str]) -> NodeConfig:
+    return schema.parse(document(data), node_labels)
 
 
 def load(path: Path | None, node_labels: Mapping[str, str]) -> NodeConfig:
@@ -75,7 +78,7 @@ def load(path: Path | None, node_labels: Mapping[str, str]) -> NodeConfig:
 
 
 def _text(data: bytes) -> str:
-    """Every key and value is ASCII with no blank in it, so none of this can change a setting."""
+    """Forgives what can change no setting: the encoding of comments, and the kind of a blank."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\N{NO-BREAK SPACE}", " ")
     # PyYAML takes no tab at all, though YAML forbids only those that indent.
