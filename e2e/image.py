@@ -167,6 +167,7 @@ def _build(store: _Store, archive: Path) -> None:
     # The tag keeps this slow stage when the layers of earlier builds are pruned.
     store.build("localhost/dependencies", _ROOT, *options, "--target=dependencies")
     store.build(name, _ROOT, *options)
+    store("rm", "--all")  # A build that failed leaves its container.
     store("rmi", "--prune")
     partial = archive.with_suffix(".partial")
     partial.unlink(missing_ok=True)

@@ -173,8 +173,6 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           args: [mps]
           env:
-            - {name: ALIQUOT_DRIVER_NAME, value: "gpu.aliquot.dev"}
-            - {name: ALIQUOT_KUBELET_ROOT, value: "/var/lib/kubelet"}
             - {name: ALIQUOT_RUN_DIR, value: "/run/aliquot"}
             - {name: ALIQUOT_DRIVER_ROOT, value: "/host"}
             - {name: ALIQUOT_HOST_DRIVER_ROOT, value: "/"}
@@ -191,15 +189,13 @@ spec:
             # A container's own /dev lacks the device nodes that are made after it starts.
             - {name: dev, mountPath: /dev}
             - {name: tmp, mountPath: /tmp}
-            # The kubelet and the container runtime are given paths in these, so each is mounted where the host has it.
-            - {name: state, mountPath: "/var/lib/kubelet/plugins/gpu.aliquot.dev"}
+            # The kubelet and the container runtime are given paths in the rest, so each is mounted where the host has it.
             - {name: run, mountPath: "/run/aliquot"}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: host, hostPath: {path: /, type: Directory}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: tmp, emptyDir: {}}
-        - {name: state, hostPath: {path: "/var/lib/kubelet/plugins/gpu.aliquot.dev", type: DirectoryOrCreate}}
         - {name: run, hostPath: {path: "/run/aliquot", type: DirectoryOrCreate}}
         - {name: shm, hostPath: {path: "/run/aliquot/shm", type: DirectoryOrCreate}}
 ---
@@ -264,14 +260,14 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           args: [plugin]
           env:
-            - {name: ALIQUOT_DRIVER_NAME, value: "gpu.aliquot.dev"}
-            - {name: ALIQUOT_KUBELET_ROOT, value: "/var/lib/kubelet"}
             - {name: ALIQUOT_RUN_DIR, value: "/run/aliquot"}
             - {name: ALIQUOT_DRIVER_ROOT, value: "/host"}
             - {name: ALIQUOT_HOST_DRIVER_ROOT, value: "/"}
             - {name: ALIQUOT_LOG_LEVEL, value: "info"}
             # Where the NVIDIA runtime is the default, it must not mount a second copy of the driver.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            - {name: ALIQUOT_DRIVER_NAME, value: "gpu.aliquot.dev"}
+            - {name: ALIQUOT_KUBELET_ROOT, value: "/var/lib/kubelet"}
             - {name: ALIQUOT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: ALIQUOT_INSTANCE_ID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: ALIQUOT_CONFIG, value: /etc/aliquot/config.yaml}
@@ -306,9 +302,9 @@ spec:
             # A container's own /dev lacks the device nodes that are made after it starts.
             - {name: dev, mountPath: /dev}
             - {name: tmp, mountPath: /tmp}
-            # The kubelet and the container runtime are given paths in these, so each is mounted where the host has it.
-            - {name: state, mountPath: "/var/lib/kubelet/plugins/gpu.aliquot.dev"}
+            # The kubelet and the container runtime are given paths in the rest, so each is mounted where the host has it.
             - {name: run, mountPath: "/run/aliquot"}
+            - {name: state, mountPath: "/var/lib/kubelet/plugins/gpu.aliquot.dev"}
             - {name: registry, mountPath: "/var/lib/kubelet/plugins_registry"}
             - {name: cdi, mountPath: "/var/run/cdi"}
             - {name: cgroup, mountPath: /sys/fs/cgroup}
@@ -317,8 +313,8 @@ spec:
         - {name: host, hostPath: {path: /, type: Directory}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: tmp, emptyDir: {}}
-        - {name: state, hostPath: {path: "/var/lib/kubelet/plugins/gpu.aliquot.dev", type: DirectoryOrCreate}}
         - {name: run, hostPath: {path: "/run/aliquot", type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: "/var/lib/kubelet/plugins/gpu.aliquot.dev", type: DirectoryOrCreate}}
         # Never created here, so that a wrong kubeletRoot shows as a pod event and not as a plugin that nobody calls.
         - {name: registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}}
         - {name: cdi, hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}}

@@ -80,8 +80,6 @@ terminationMessagePolicy: FallbackToLogsOnError
 
 {{/* Variables, not flags, so that `aliquot doctor` and `aliquot inspect` in the pod have the same settings. */}}
 {{- define "aliquot.nodeEnv" -}}
-- {name: ALIQUOT_DRIVER_NAME, value: {{ .Values.driverName | quote }}}
-- {name: ALIQUOT_KUBELET_ROOT, value: {{ clean .Values.hostPaths.kubeletRoot | quote }}}
 - {name: ALIQUOT_RUN_DIR, value: {{ clean .Values.hostPaths.run | quote }}}
 - {name: ALIQUOT_DRIVER_ROOT, value: {{ clean (print "/host/" .Values.driverRoot) | quote }}}
 - {name: ALIQUOT_HOST_DRIVER_ROOT, value: {{ clean .Values.driverRoot | quote }}}
@@ -100,8 +98,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 # A container's own /dev lacks the device nodes that are made after it starts.
 - {name: dev, mountPath: /dev}
 - {name: tmp, mountPath: /tmp}
-# The kubelet and the container runtime are given paths in these, so each is mounted where the host has it.
-- {name: state, mountPath: {{ include "aliquot.stateDir" . | quote }}}
+# The kubelet and the container runtime are given paths in the rest, so each is mounted where the host has it.
 - {name: run, mountPath: {{ clean .Values.hostPaths.run | quote }}}
 {{- if .Values.simulate }}
 - {name: simulator, mountPath: {{ include "aliquot.simDir" . | quote }}}
@@ -112,7 +109,6 @@ terminationMessagePolicy: FallbackToLogsOnError
 - {name: host, hostPath: {path: /, type: Directory}}
 - {name: dev, hostPath: {path: /dev, type: Directory}}
 - {name: tmp, emptyDir: {}}
-- {name: state, hostPath: {path: {{ include "aliquot.stateDir" . | quote }}, type: DirectoryOrCreate}}
 - {name: run, hostPath: {path: {{ clean .Values.hostPaths.run | quote }}, type: DirectoryOrCreate}}
 {{- if .Values.simulate }}
 - {name: simulator, hostPath: {path: {{ include "aliquot.simDir" . | quote }}, type: DirectoryOrCreate}}

@@ -31,6 +31,8 @@ spec:
           args: [plugin]
           env:
             {{- include "aliquot.nodeEnv" . | nindent 12 }}
+            - {name: ALIQUOT_DRIVER_NAME, value: {{ .Values.driverName | quote }}}
+            - {name: ALIQUOT_KUBELET_ROOT, value: {{ clean .Values.hostPaths.kubeletRoot | quote }}}
             - {name: ALIQUOT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- if $sideBySide }}
             - {name: ALIQUOT_INSTANCE_ID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
@@ -62,12 +64,14 @@ spec:
             {{- toYaml .Values.plugin.resources | nindent 12 }}
           volumeMounts:
             {{- include "aliquot.nodeMounts" . | nindent 12 }}
+            - {name: state, mountPath: {{ include "aliquot.stateDir" . | quote }}}
             - {name: registry, mountPath: {{ $registry | quote }}}
             - {name: cdi, mountPath: {{ clean .Values.hostPaths.cdi | quote }}}
             - {name: cgroup, mountPath: /sys/fs/cgroup}
             - {name: config, mountPath: /etc/aliquot, readOnly: true}
       volumes:
         {{- include "aliquot.nodeVolumes" . | nindent 8 }}
+        - {name: state, hostPath: {path: {{ include "aliquot.stateDir" . | quote }}, type: DirectoryOrCreate}}
         # Never created here, so that a wrong kubeletRoot shows as a pod event and not as a plugin that nobody calls.
         - {name: registry, hostPath: {path: {{ $registry | quote }}, type: Directory}}
         - {name: cdi, hostPath: {path: {{ clean .Values.hostPaths.cdi | quote }}, type: DirectoryOrCreate}}

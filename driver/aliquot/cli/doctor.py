@@ -1,0 +1,94 @@
+"""`aliquot doctor`."""
+
+import contextlib
+import os
+import shutil
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from aliquot.cli import options, wiring
+from aliquot.doctor import cluster, findings, node
+from aliquot.doctor.findings import Level, Report
+from aliquot.kube import resources
+from aliquot.kube.client import ApiError, Client, Json
+from aliquot.model import names
+from aliquot.model.errors import AliquotError
+from aliquot.placement import cel, devices, objects, offers
+
+_WIDEST = 130
+
+
+class Part(StrEnum):
+    CLUSTER = "cluster"
+    NODE = "node"
+
+
+def run(
+    only: Annotated[
+        Part | None, typer.Option("--only", help="Without it: the cluster, and this machine if it is a node.")
+    ] = None,
+    node_name: Annotated[
+        str | None, wiring.flag("node-name", "Leave out all nodes but this one.", callback=options.node_name)
+    ] = None,
+    output: options.Output = options.Format.TEXT,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    driver_name: options.DriverName = names.DRIVER_NAME,
+    config: wiring.Config = None,
+    simulate: wiring.Simulate = None,
+    sim_dir: wiring.SimDir = None,
+    driver_root: wiring.DriverRoot = Path("/"),
+    host_driver_root: wiring.HostDriverRoot = None,
+    host_root: Annotated[Path, wiring.flag("host-root", "The host's /, as this process sees it.")] = Path(
+        "/"
+    ),
+    cgroup_root: wiring.CgroupRoot = wiring.CGROUP_ROOT,
+    toolkit_dir: wiring.ToolkitDir = None,
+    kubelet_root: wiring.KubeletRoot = Path("/var/lib/kubelet"),
+    run_dir: wiring.RunDir = wiring.RUN_DIR,
+    cdi_dir: wiring.CdiDir = Path("/var/run/cdi"),
+) -> None:
+    """Check a cluster and a node, and say how to mend each finding."""
+    signs = (kubelet_root / "plugins_registry", Path("/proc/driver/nvidia"))
+    on_node = only is Part.NODE if only else bool(simulate) or any(map(os.path.exists, signs))
+    report: Report = []
+    known = node.FromCluster()
+    try:
+        api = Client.connect(kubeconfig, context)
+        seen = cluster.Cluster(api, resources.discover(api), driver_name, node_name)
+    except AliquotError as error:
+        if only is not Part.NODE:
+            report = cluster.unavailable(error, on_node=on_node)
+    else:
+        if only is not Part.NODE:
+            report = cluster.examine(seen, _evaluate, on_node=on_node)
+        with contextlib.suppress(ApiError):
+            known = cluster.about_node(seen)
+    if on_node:
+        host = wiring.host(simulate, sim_dir, driver_root, host_driver_root, cgroup_root, toolkit_dir)
+        report += node.examine(node.Node(host, run_dir, config, cdi_dir, host_root, known=known))
+    _show(report, output)
+    if any(finding.level is Level.PROBLEM for _, finding in report):
+        raise typer.Exit(1)
+
+
+def _evaluate(selector: str, spec: Json, device: Json) -> bool | str:
+    typed = msgspec.json.decode(msgspec.json.encode({**spec, "devices": [device]}), type=objects.SliceSpec)
+    [entry] = typed.devices or ()
+    try:
+        return cel.evaluate(selector, offers.activation(devices.from_slice(typed, entry)))
+    except cel.Unsupported as error:
+        return str(error)
+
+
+def _show(report: Report, output: options.Format) -> None:
+    if output is options.Format.JSON:
+        listed = [{"check": check, **asdict(finding)} for check, finding in report]
+        typer.echo(msgspec.json.format(msgspec.json.encode({"findings": listed})).decode())
+    else:
+        typer.echo(findings.as_text(report, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)))

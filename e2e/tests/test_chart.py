@@ -1,0 +1,208 @@
+"""What Helm makes of the chart. No cluster is needed."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+from typer.main import get_command
+
+import aliquot
+from aliquot.cli import main
+from aliquot.config import file, schema
+from aliquot.config.node import Action, NodeConfig
+from e2e import chart
+from e2e.harness import REPOSITORY, HarnessError
+
+both_helms = pytest.mark.parametrize("major", [3, 4])
+
+EVERY_SETTING = {
+    "gpus": [0, "1", "0000:17:00.0"],
+    "layout": "fixed",
+    "splits": [{"gpus": [0], "into": "4"}, {"sizes": ["40Gi", "rest"]}],
+    "minimumShare": "1.5Gi",
+    "maxShares": 16,
+    "enforcement": "mps",
+    "burst": True,
+    "mpsServerMemory": "64Mi",
+    "mpsSharedShm": "auto",
+    "partitions": {"2": [[0, 1]]},
+    "ignoredXids": [13],
+    "sampleSeconds": 10,
+    "teamLabel": "example.com/team",
+    "policies": dict.fromkeys(["overLimit", "unclaimed", "refused", "unhealthy"], "evict")
+    | {"graceSeconds": 86400},
+}
+
+
+def render(values=None, *options, **settings):
+    found = chart.objects(chart.template(values, *options, **settings))
+    return {(each["kind"], each["metadata"]["name"]): each for each in found}
+
+
+def pod_of(objects, component):
+    return objects["DaemonSet", f"aliquot-{component}"]["spec"]["template"]["spec"]
+
+
+def variables(pod):
+    return {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+
+
+def node_config(objects, **labels):
+    return file.parse(objects["ConfigMap", "aliquot-config"]["data"]["config.yaml"].encode(), labels)
+
+
+@both_helms
+def test_helm_lints_it(major):
+    done = subprocess.run(
+        [chart.helm(major), "lint", "--strict", "--kube-version=1.34.3", chart.CHART],
+        capture_output=True,
+        text=True,
+    )
+
+    assert done.returncode == 0, done.stdout
+
+
+def test_both_helms_make_the_same_objects():
+    values = {"simulate": "l4x2", "config": EVERY_SETTING, "webhook": {"enabled": True}}
+
+    assert render(values, major=3) == render(values, major=4)
+
+
+def test_the_rendered_manifest_and_the_copies_of_the_classes_are_fresh():
+    assert chart.stale() == []
+
+
+def test_the_default_image_is_this_release():
+    assert pod_of(render(), "plugin")["containers"][0]["image"] == f"localhost/aliquot:{aliquot.__version__}"
+
+
+def test_the_classes_are_those_of_the_deviceclasses_folder():
+    originals = [yaml.safe_load(path.read_text()) for path in (REPOSITORY / "deviceclasses").glob("*.yaml")]
+
+    made = {name: each["spec"] for (kind, name), each in render().items() if kind == "DeviceClass"}
+
+    assert made == {each["metadata"]["name"]: each["spec"] for each in originals}
+
+
+def test_another_driver_name_reaches_everything_but_the_names_of_the_classes():
+    text = chart.template({"driverName": "gpu.nvidia.com"})
+
+    assert re.findall(r".*gpu\.aliquot\.dev.*", text) == ["  name: gpu.aliquot.dev"]
+
+
+@pytest.mark.parametrize(
+    ("kubernetes", "api", "surge"),
+    [("1.32.3", "v1beta1", 0), ("1.33.1", "v1beta1", "10%"), ("1.34.3-gke.100", "v1", "10%")],
+)
+def test_the_release_decides_the_api_and_whether_two_plugins_may_overlap(kubernetes, api, surge):
+    objects = render(kubernetes=kubernetes)
+
+    assert objects["DeviceClass", "gpu.aliquot.dev"]["apiVersion"] == f"resource.k8s.io/{api}"
+    assert (
+        objects["DaemonSet", "aliquot-plugin"]["spec"]["updateStrategy"]["rollingUpdate"]["maxSurge"] == surge
+    )
+    assert ("ALIQUOT_INSTANCE_ID" in variables(pod_of(objects, "plugin"))) == bool(surge)
+
+
+def test_a_cluster_without_dra_is_told_how_to_turn_it_on():
+    with pytest.raises(HarnessError, match="turn on the DynamicResourceAllocation gate"):
+        render({}, "--api-versions=apps/v1/DaemonSet", kubernetes="1.33.1")
+
+
+@both_helms
+def test_every_setting_reaches_the_node_as_it_was_meant(major):
+    config = {**EVERY_SETTING, "overrides": [{"nodeLabels": {"spot": True}, "config": {"maxShares": 4}}]}
+    objects = render({"config": config}, major=major)
+
+    assert node_config(objects) == file.parse(json.dumps(EVERY_SETTING).encode(), {}) != NodeConfig()
+    assert node_config(objects, spot="true").max_shares == 4
+
+
+def test_the_chart_and_the_node_know_the_same_settings():
+    described = json.loads((chart.CHART / "values.schema.json").read_text())
+    top = described["properties"]["config"]
+    override = top["properties"]["overrides"]["items"]["properties"]["config"]
+
+    assert (
+        list(EVERY_SETTING) == list(described["definitions"]["settings"]["properties"]) == list(schema.KEYS)
+    )
+    assert top["propertyNames"]["enum"] == [*override["propertyNames"]["enum"], "overrides"]
+    assert override["propertyNames"]["enum"] == list(schema.KEYS)
+
+
+@both_helms
+def test_files_from_windows_work_as_values_and_as_the_config_file(major, tmp_path):
+    values, config = tmp_path / "values.yaml", tmp_path / "node.yaml"
+    values.write_text(
+        '---\n# Größe\nconfig:\n  maxShares: "8"\n  gpus: [0000:17:00.0]\n', "utf-8-sig", newline="\r\n"
+    )
+    config.write_text('---\n# Größe\nmaxShares: "8"\ngpus: [0000:17:00.0]\n', "utf-8-sig", newline="\r\n")
+
+    for option in (f"--values={values}", f"--set-file=configFile={config}"):
+        assert node_config(render({}, option, major=major)) == NodeConfig(
+            max_shares=8, gpus=("0000:17:00.0",)
+        )
+
+
+@both_helms
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"config": {"minimumShar": "1Gi"}}, ["'minimumShar'", "'minimumShare'"]),
+        ({"config": {"splits": [{"sizes": ["10GB"]}]}}, ["/config/splits/0/sizes/0", "10GB", "Gi"]),
+        ({"config": {"burst": True}, "configFile": "burst: true"}, ["either config or configFile"]),
+        ({"driverroot": "/"}, ["driverroot"]),
+        ({"driverRoot": "opt/nvidia"}, ["/driverRoot"]),
+        ({"driverName": 'a" || true || "'}, ["/driverName"]),
+    ],
+)
+def test_a_mistake_in_the_values_stops_helm(values, words, major):
+    with pytest.raises(HarnessError) as raised:
+        render(values, major=major)
+
+    assert [word for word in words if word not in str(raised.value)] == []
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"config": {"policies": {"overLimit": "report"}}},
+        {"config": {"policies": {"overLimit": "evict"}}},
+        {
+            "config": {
+                "overrides": [{"nodeLabels": {"a": "b"}, "config": {"policies": {"overLimit": "evict"}}}]
+            }
+        },
+        {"configFile": "policies:\n  overLimit: report  # or evict\n"},
+        {"configFile": "# why\r\npolicies: {overLimit: 'evict'}\r\n"},
+    ],
+)
+def test_the_plugin_may_evict_only_if_a_policy_says_so(values):
+    objects = render(values)
+
+    granted = [
+        each for rule in objects["ClusterRole", "aliquot-plugin"]["rules"] for each in rule["resources"]
+    ]
+    assert ("pods/eviction" in granted) == (node_config(objects, a="b").policies.over_limit is Action.EVICT)
+
+
+@pytest.mark.parametrize("root", ["/", "/run/nvidia/driver/", "/home/kubernetes/bin/nvidia"])
+def test_the_driver_root_is_given_both_as_the_pod_and_as_the_host_sees_it(root):
+    objects = render({"driverRoot": root})
+
+    for component in ("plugin", "mps"):
+        given = variables(pod_of(objects, component))
+        assert given["ALIQUOT_DRIVER_ROOT"] == f"/host{root}".rstrip("/")
+        assert given["ALIQUOT_HOST_DRIVER_ROOT"] == (root.rstrip("/") or "/")
+
+
+def test_every_variable_is_one_that_a_command_in_that_pod_reads():
+    objects = render({"simulate": "l4x2"})
+
+    for component, commands in {"plugin": ["plugin", "doctor"], "mps": ["mps"]}.items():
+        flags = [each for name in commands for each in get_command(main.build([name])).commands[name].params]
+        given = {name for name in variables(pod_of(objects, component)) if name.startswith("ALIQUOT_")}
+        assert given - {flag.envvar for flag in flags} == set()
