@@ -12,16 +12,21 @@ from pathlib import Path
 
 import msgspec
 
-from aliquot.enforcement import mps_v2
+from aliquot.enforcement import mailbox, mps_v2
 from aliquot.enforcement.programs import Program
 from aliquot.model.errors import AliquotError
 from aliquot.system import files, processes
+from aliquot.system.commands import CommandFailed
 from aliquot.system.loops import wait_until
 
 _START_SECONDS = 10
 _KILL_SECONDS = 5
 _MAX_LOG_BYTES = 256 << 10
-_SERVER_FAILED = re.compile(rb"Server \d+ exited with status [1-9]")
+# Anchored, since the log also quotes each command that a tenant sends.
+_SERVER_EVENT = re.compile(
+    rb"^\[[^]\n]*\] (?:Server (?P<exited>\d+) exited|(?:Force|Try) shutting down server (?P<retired>\d+))",
+    re.MULTILINE,
+)
 
 
 class _Identity(msgspec.Struct, frozen=True):
@@ -29,7 +34,6 @@ class _Identity(msgspec.Struct, frozen=True):
 
     pid: int
     started: int
-    socket: tuple[int, int] = (0, 0)
     settings: str = ""
     """What it was set up for. Empty until its limits have been read back."""
 
@@ -37,13 +41,15 @@ class _Identity(msgspec.Struct, frozen=True):
 class Daemon:
     def __init__(self, folder: Path, on_exit: Callable[[], object]) -> None:
         self.folder = folder
-        self.pipe = folder / "pipe"
+        self.pipe = folder / mailbox.PIPE
+        self.line = folder / mailbox.LINE
         self._log = folder / "log" / "control.log"
         self._identity_file = folder / "process.json"
         self._on_exit = on_exit
         self._identity: _Identity | None = None
         with contextlib.suppress(OSError, msgspec.DecodeError):
             self._identity = msgspec.json.decode(self._identity_file.read_bytes(), type=_Identity)
+        self._retired: set[bytes] = set()
         self._log_read = self._log.stat().st_size if self._log.exists() else 0
 
     @property
@@ -56,13 +62,16 @@ class Daemon:
 
     def serves(self, settings: str) -> bool:
         """Whether it runs with these settings, behind the very socket that it made."""
-        known = self._identity
-        return bool(
-            known and known.settings == settings and known.socket == self._socket() and self.running()
-        )
+        try:
+            intact = os.path.samestat((self.pipe / "control").lstat(), (self.line / "control").lstat())
+        except OSError:
+            return False
+        return bool(intact and self._identity and self._identity.settings == settings and self.running())
 
-    def start(self, program: Program, arguments: Sequence[str], gpu_uuid: str) -> None:
-        """Returns once the socket exists. Call `confirm` when the daemon is set up."""
+    def start(
+        self, program: Program, arguments: Sequence[str], gpu_uuid: str, question: Callable[[], object]
+    ) -> None:
+        """Returns once the daemon answers `question`. Call `confirm` when it is set up."""
         if len(bytes(self.pipe)) > mps_v2.MAX_PIPE_BYTES:
             raise AliquotError(f"{self.pipe} is too long for an MPS socket; use a shorter --run-dir")
         self.kill()
@@ -92,14 +101,14 @@ class Daemon:
         found = processes.find(child.pid)
         threading.Thread(target=self._reap, args=(child,), name="reaper", daemon=True).start()
         self._remember(_Identity(child.pid, found.started if found else 0))
-        wait_until(lambda: self._socket()[0] or not self.running(), _START_SECONDS)
-        if not (self._socket()[0] and self.running()):
+        settled = wait_until(lambda: not self.running() or self._answers(question), _START_SECONDS)
+        if not (settled and self.running()):
             said = files.read_text(self._log)[-300:] or "it printed nothing"
             raise AliquotError(f"the MPS daemon did not start: {said}")
 
     def confirm(self, settings: str) -> None:
         if self._identity:
-            self._remember(msgspec.structs.replace(self._identity, socket=self._socket(), settings=settings))
+            self._remember(msgspec.structs.replace(self._identity, settings=settings))
 
     def kill(self) -> None:
         """Ends the daemon and its servers, which may have outlived it."""
@@ -125,8 +134,20 @@ class Daemon:
             self._log_read = log.tell()
             if self._log_read > _MAX_LOG_BYTES:
                 self._log_read = log.truncate(0)
-            return len(_SERVER_FAILED.findall(fresh))
+            return self._count_failures(fresh)
         return 0
+
+    def _count_failures(self, text: bytes) -> int:
+        """A server that is killed by a signal is logged with status 0, like one that was told to go."""
+        count = 0
+        for event in _SERVER_EVENT.finditer(text):
+            if event["retired"]:
+                self._retired.add(event["retired"])
+            elif event["exited"] in self._retired:
+                self._retired.remove(event["exited"])
+            else:
+                count += 1
+        return count
 
     def _reap(self, child: "subprocess.Popen[bytes]") -> None:
         child.wait()
@@ -136,18 +157,34 @@ class Daemon:
         self._identity = identity
         files.write_atomic(self._identity_file, msgspec.json.encode(identity))
 
-    def _socket(self) -> tuple[int, int]:
+    def _answers(self, question: Callable[[], object]) -> bool:
+        """The sockets exist a moment before the daemon listens on them."""
+        if not (self.pipe / "control").exists():
+            return False
+        self._link_line()
         try:
-            status = (self.pipe / "control").lstat()
-        except OSError:
-            return 0, 0
-        return status.st_ino, status.st_mtime_ns
+            question()
+        except CommandFailed:
+            return False
+        return True
+
+    def _link_line(self) -> None:
+        """A root tenant could swap a socket for a symbolic link to a neighbour's daemon, and have us end the
+        work there. Hard links in a folder of our own keep leading to this one."""
+        for entry in self.pipe.iterdir():
+            link = self.line / entry.name
+            with contextlib.suppress(FileExistsError, FileNotFoundError, PermissionError):
+                os.link(entry, link, follow_symlinks=False)
+            if link.is_symlink():
+                link.unlink()
 
     def _clear_folders(self) -> None:
         """Folders stay, since running containers have them mounted."""
         for folder in (self.folder, self.pipe, self._log.parent):
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o755)  # A server may run under its client's UID.
+        shutil.rmtree(self.line, ignore_errors=True)
+        self.line.mkdir(0o700)
         # Working by descriptor, so that a tenant can't swap a folder for a link on the way.
         for _, folders, names, descriptor in os.fwalk(self.pipe):
             for name in (*names, *folders):

@@ -1,6 +1,7 @@
 """What a container gets so that its share is a limit: the hook, the MPS pipe and their variables."""
 
 import hashlib
+import stat
 from importlib import resources
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from aliquot.model.share import Grant, GrantKind, MpsRole
 from aliquot.system import files
 
 HOOK_SECONDS = 20
+_SHM_MODE = 0o1777
 _SCRIPT = resources.files("aliquot.enforcement").joinpath("hook.sh").read_bytes()
 
 
@@ -47,8 +49,15 @@ class LimitEdits:
             if grant.compute_percent:
                 edits["env"].append(f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={grant.compute_percent}")
             if shared_shm:
+                self._open_shm()
                 edits["mounts"].append(_bind(self._shm_dir, "/dev/shm"))
         return edits
+
+    def _open_shm(self) -> None:
+        """The kubelet creates the folder for root alone, and tenants may have any UID."""
+        self._shm_dir.mkdir(parents=True, exist_ok=True)
+        if stat.S_IMODE(self._shm_dir.stat().st_mode) != _SHM_MODE:
+            self._shm_dir.chmod(_SHM_MODE)
 
     def _hook(self, claim: ClaimRef, grant: Grant, request: Request | None) -> dict[str, object]:
         arguments: dict[str, object] = {"claim": claim, "grant": grant.id, "gpu": grant.gpu_uuid}
@@ -77,9 +86,9 @@ class LimitEdits:
         arguments: dict[str, object] = {
             "role": request.role.value,
             "pipe": self._mailbox.tenant_pipe(request),
+            "line": self._mailbox.line(request.daemon),
         }
         if request.v3:
-            arguments["daemon_pipe"] = self._mailbox.pipe(request.daemon)
             arguments["namespace"] = mps_v3.namespace_name(request.id)
         if request.role is MpsRole.PRIVATE:
             arguments["pinned"], arguments["pinned_rounded"] = mps_v2.limit_replies(request.limit_mib)

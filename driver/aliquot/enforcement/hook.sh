@@ -5,7 +5,7 @@
 set -fu
 
 claim='' grant='' gpu='' role=none pipe='' cgroups='' smi='' control=''
-soft=0 hard=max total=0 pinned='' pinned_rounded='' percent='' namespace='' daemon_pipe=''
+soft=0 hard=max total=0 pinned='' pinned_rounded='' percent='' namespace='' our_pipe=''
 
 fail() {
 	printf 'aliquot: claim %s: %s\n' "$claim" "$*" >&2
@@ -20,7 +20,7 @@ for argument; do
 	gpu) gpu=$value ;;
 	role) role=$value ;;
 	pipe) pipe=$value ;;
-	daemon_pipe) daemon_pipe=$value ;;
+	line) our_pipe=$value ;;
 	namespace) namespace=$value ;;
 	control) control=$value ;;
 	pinned) pinned=$value ;;
@@ -118,12 +118,19 @@ clear_cgroup() {
 }
 
 no_daemon() {
-	fail "its MPS daemon does not answer, so the container would run with no limit; see 'aliquot mps' ($reply)"
+	fail "its MPS daemon does not answer, so the container would run outside MPS; see 'aliquot mps' ($reply)"
+}
+
+# Commands go by a way of our own, so an answer says nothing of the socket that CUDA will use.
+check_socket() {
+	reply="$pipe/control is missing or has been replaced"
+	[ -S "$pipe/control" ] && [ ! -h "$pipe/control" ] || no_daemon
+	[ "$role" = namespace ] || [ "$pipe/control" -ef "$our_pipe/control" ] || no_daemon
 }
 
 check_v2() {
 	reply=$(printf 'get_default_active_thread_percentage\nget_default_device_pinned_mem_limit 0\n' |
-		CUDA_MPS_PIPE_DIRECTORY=$pipe "$control" 2>&1) || no_daemon
+		CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" 2>&1) || no_daemon
 	# shellcheck disable=SC2086 # One word for each reply.
 	set -- $reply
 	case ${1-} in [0-9]*) ;; *) no_daemon ;; esac
@@ -133,7 +140,7 @@ check_v2() {
 }
 
 ask_v3() {
-	reply=$(CUDA_MPS_PIPE_DIRECTORY=$daemon_pipe "$control" -p 3 "$@" 2>&1) || no_daemon
+	reply=$(CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" -p 3 "$@" 2>&1) || no_daemon
 }
 
 check_namespace() {
@@ -146,6 +153,7 @@ check_namespace() {
 
 read_state
 meet_neighbours
+[ "$role" = none ] || check_socket
 case $role in
 private | shared) check_v2 ;;
 namespace) check_namespace ;;

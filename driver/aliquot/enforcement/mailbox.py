@@ -19,6 +19,11 @@ from aliquot.system import files
 
 T = TypeVar("T")
 
+PIPE = "pipe"
+"""A daemon's own pipe directory, which tenants mount."""
+LINE = "line"
+"""Its twin, out of their reach, for our commands."""
+
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     version: int = 1
@@ -64,12 +69,12 @@ class Mailbox:
         self._requests, self._statuses = self.folder / "requests", self.folder / "status"
         self._doorbell = self.folder / "doorbell"
 
-    def pipe(self, daemon: str) -> Path:
-        return self.daemons / daemon / "pipe"
+    def line(self, daemon: str) -> Path:
+        return self.daemons / daemon / LINE
 
     def tenant_pipe(self, request: Request) -> Path:
         """The folder that the tenant's containers get."""
-        pipe = self.pipe(request.daemon)
+        pipe = self.daemons / request.daemon / PIPE
         if request.role is MpsRole.NAMESPACE:
             return pipe / mps_v3.SERVER / mps_v3.namespace_name(request.id)
         return pipe

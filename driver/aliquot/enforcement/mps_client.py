@@ -91,7 +91,7 @@ class MpsClient:
 
     def _read_back(self, request: Request) -> None:
         program = programs.find(self._host, self._run_dir, mps_v2.PROGRAM)
-        pipe = self.mailbox.pipe(request.daemon)
+        pipe = self.mailbox.line(request.daemon)
         if request.role is MpsRole.NAMESPACE:
             mps_v3.Control(*program, pipe).verify(mps_v3.namespace_name(request.id), request.compute_percent)
         elif request.role is MpsRole.EVICTION:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from aliquot.enforcement.mps_v2 import TIMEOUT_SECONDS, LimitNotInForce
-from aliquot.system import commands
+from aliquot.system import commands, processes
 
 SERVER = "gpu"
 CONFIG = """\
@@ -57,6 +57,10 @@ class Control:
 
     def server_status(self) -> str:
         return self.ask("server", "get", SERVER, "status")
+
+    def server_lives(self) -> bool:
+        pid = self.ask("server", "get", SERVER, "pid")
+        return pid.isdecimal() and processes.find(int(pid)) is not None
 
     def namespaces(self) -> set[str]:
         return {row[0] for row in self._rows("namespace", "list", _ON_SERVER)} - {"default"}

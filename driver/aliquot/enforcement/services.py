@@ -1,12 +1,13 @@
 """What the supervisor says to a daemon of each protocol."""
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Protocol
 
 from aliquot.enforcement import mps_v2, mps_v3
 from aliquot.enforcement.daemon import Daemon
 from aliquot.enforcement.mailbox import Request
+from aliquot.enforcement.mps_v2 import LimitNotInForce
 from aliquot.enforcement.programs import Program
 from aliquot.model.errors import AliquotError
 from aliquot.model.share import MpsRole, share_variable
@@ -14,7 +15,6 @@ from aliquot.system import processes
 from aliquot.system.commands import CommandFailed
 from aliquot.system.loops import wait_until
 
-_ANSWER_SECONDS = 5
 _SERVER_SECONDS = 10
 
 
@@ -42,13 +42,11 @@ class V2:
     def __init__(self, daemon: Daemon, program: Program) -> None:
         self._daemon = daemon
         self._program = program
-        self._control = mps_v2.Control(*program, daemon.pipe)
+        self._control = mps_v2.Control(*program, daemon.line)
 
     def start(self, request: Request) -> None:
-        self._daemon.start(
-            self._program, mps_v2.daemon_arguments(multi_user=request.multi_user), request.gpu_uuid
-        )
-        _await_answer(self._control.servers)
+        arguments = mps_v2.daemon_arguments(multi_user=request.multi_user)
+        self._daemon.start(self._program, arguments, request.gpu_uuid, self._control.servers)
         self._control.set_limits(*request.daemon_limits)
         self.check(request)
         if request.role is MpsRole.PRIVATE:
@@ -76,14 +74,15 @@ class V3:
     def __init__(self, daemon: Daemon, program: Program) -> None:
         self._daemon = daemon
         self._program = program
-        self._control = mps_v3.Control(*program, daemon.pipe)
+        self._control = mps_v3.Control(*program, daemon.line)
 
     def start(self, request: Request) -> None:
         config = self._daemon.folder / "config.toml"
         config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(mps_v3.CONFIG)
-        self._daemon.start(self._program, mps_v3.daemon_arguments(config), request.gpu_uuid)
-        _await_answer(self._control.has_server)
+        self._daemon.start(
+            self._program, mps_v3.daemon_arguments(config), request.gpu_uuid, self._control.has_server
+        )
 
     def check(self, request: Request) -> None:
         self._control.has_server()
@@ -93,14 +92,16 @@ class V3:
             return
         self._ensure_server(request.gpu_uuid)
         name = mps_v3.namespace_name(request.id)
+        new = name not in self._control.namespaces()
         try:
-            if name not in self._control.namespaces():
+            if new:
                 self._control.create_namespace(name, request.compute_percent)
             self._control.verify(name, request.compute_percent)
-        except AliquotError:
-            # Without its limit the namespace must take no clients.
-            with contextlib.suppress(CommandFailed):
-                self._control.delete_namespace(name)
+        except AliquotError as error:
+            # Without its limit the namespace must take no clients. A slow answer says nothing of an old one.
+            if new or isinstance(error, LimitNotInForce):
+                with contextlib.suppress(CommandFailed):
+                    self._control.delete_namespace(name)
             raise
 
     def dismiss(self, gone: Collection[str], staying: Collection[str]) -> None:
@@ -118,24 +119,14 @@ class V3:
 
     def _ensure_server(self, gpu_uuid: str) -> None:
         """The clients of a server that can't start would run outside MPS."""
-        if self._control.has_server():
-            if self._control.server_status() == "Ready":
-                return
+        exists = self._control.has_server()
+        if exists and self._control.server_status() == "Ready":
+            return
+        # One that lives may be recovering from a client's fault, and deleting it would end the others' work.
+        if exists and not self._control.server_lives():
             self._control.delete_server()
-        self._control.create_server(gpu_uuid)
+            exists = False
+        if not exists:
+            self._control.create_server(gpu_uuid)
         if not wait_until(lambda: self._control.server_status() == "Ready", _SERVER_SECONDS):
             raise AliquotError(f"the MPS server is {self._control.server_status()[:100]}, not Ready")
-
-
-def _await_answer(question: Callable[[], object]) -> None:
-    """The socket exists a moment before the daemon listens on it."""
-
-    def answers() -> bool:
-        try:
-            question()
-        except CommandFailed:
-            return False
-        return True
-
-    if not wait_until(answers, _ANSWER_SECONDS):
-        raise AliquotError("the MPS daemon started but does not answer")

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import time
 from pathlib import Path
 
@@ -106,7 +105,7 @@ class Prober:
         return backend
 
     def _set_and_read(self, cgroup: Path, gpu: Gpu) -> None:
-        """Uses the very program that the hook will."""
+        """Uses the very program that the hook will, and expects the same words of it."""
         smi = programs.find(self._host, self._run_dir, "nvidia-smi")
 
         def limits(*arguments: str) -> str:
@@ -117,10 +116,11 @@ class Prober:
         try:
             limits("--set", "--soft-limit", "0", "--hard-limit", str(_PROBE_MIB))
             reply = limits("--get")
-            # On misc, a later cgroup could inherit what is left here.
-            limits("--set", "--soft-limit", "0", "--hard-limit", "max")
         finally:
+            # On misc, a later cgroup could inherit what is left here.
+            with contextlib.suppress(AliquotError):
+                limits("--set", "--soft-limit", "0", "--hard-limit", "max")
             with contextlib.suppress(OSError):
                 cgroup.rmdir()
-        if not re.search(rf"hard limit:\s*{_PROBE_MIB} MiB", reply):
+        if f"soft limit: 0 MiB hard limit: {_PROBE_MIB} MiB" not in " ".join(reply.split()):
             raise AliquotError("it did not read back")
