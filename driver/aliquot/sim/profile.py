@@ -53,12 +53,12 @@ class Spec:
     def machine(self) -> Machine:
         if self.built_in:
             return _machine({"base": self.name}, self.driver)
-        import yaml
+        from aliquot.config import file  # Imports PyYAML, which a built-in profile can do without.
 
         try:
-            return _machine(yaml.safe_load(Path(self.name).read_bytes()), self.driver)
-        except (AliquotError, OSError, yaml.YAMLError) as error:
-            raise AliquotError(f"{self.name}: {' '.join(str(error).split())}") from error
+            return _machine(file.document(Path(self.name).read_bytes()), self.driver)
+        except (AliquotError, OSError) as error:
+            raise AliquotError(f"{self.name}: {error}") from error
 
 
 def _machine(document: object, driver: str | None) -> Machine:
@@ -133,7 +133,7 @@ def _gpu(given: dict[str, Any], position: int, index: int, pci: str, links: list
     if len(links) > MOST_LINKS:
         raise AliquotError(f"{path}: has {len(links)} NVLinks; the most is {MOST_LINKS}")
     return Gpu(
-        name=_text(gpu["name"], f"{path}.name", r"[ -~]{1,95}", "NVIDIA L4"),
+        name=_text(gpu["name"], f"{path}.name", r"[ -~]{1,95}", "NVIDIA L4, in ASCII"),
         brand=number("brand", pynvml.NVML_BRAND_NVIDIA, 255),
         architecture=number("architecture", 0, pynvml.NVML_DEVICE_ARCH_UNKNOWN),
         compute_capability=(int(capability[:-2]), int(capability[-1])),
@@ -159,7 +159,7 @@ def _gpu(given: dict[str, Any], position: int, index: int, pci: str, links: list
 def _address(gpu: dict[str, Any], position: int) -> str:
     value = gpu.get("pciAddress", f"0000:{0x17 + position * 6:02x}:00.0")
     pattern = r"(?i)[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
-    return _text(value, f"gpus[{position}].pciAddress", pattern, '"0000:3b:00.0", in quotes').lower()
+    return _text(value, f"gpus[{position}].pciAddress", pattern, "0000:3b:00.0").lower()
 
 
 def _parents(gpu: dict[str, Any], pci: str, path: str) -> tuple[str, ...]:
