@@ -1,7 +1,7 @@
 """The cheapest set of pods whose departure frees given amounts: a branch-and-bound search."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,8 +43,10 @@ class Cover:
         self.bound: Cost = (1 << 30, 0)
 
     def improve(self, needs: Sequence[Need], allowances: Mapping[str, int], steps: Steps) -> None:
-        nobody = frozenset[Candidate]()
-        branches = [(nobody, nobody)]
+        forced = frozenset(each for need in needs for each in _indispensable(need))
+        budgets = Counter(each.budget for each in forced if each.budget)
+        affordable = all(number <= allowances[budget] for budget, number in budgets.items())
+        branches = [(forced, frozenset[Candidate]())] if affordable else []
         while branches:
             steps.take()
             gone, spared = branches.pop()
@@ -65,6 +67,11 @@ class Cover:
             drawn = sum(each.budget == choice.budget for each in gone)
             if not choice.budget or drawn < allowances[choice.budget]:
                 branches.append((gone | {choice}, spared))
+
+
+def _indispensable(need: Need) -> Iterator[Candidate]:
+    slack = sum(piece.amount for piece in need.pieces) - need.amount
+    return (each for piece in need.pieces if piece.amount > slack for each in piece.holders)
 
 
 class _State(NamedTuple):

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from aliquot.model import names
+from aliquot.model.device import parent_name
 from aliquot.placement import allocator, compute, demand, words
 from aliquot.placement.allocator import Exhausted, Room, Slot, Steps
 from aliquot.placement.cluster import Cluster, Host
@@ -154,12 +155,14 @@ def _faults(host: Host) -> tuple[str, ...]:
 
 def _no_match(host: Host, requests: Sequence[Request], offers: dict[Criteria, Offer]) -> Finding:
     missed = [request for request in requests if not offers[request.criteria].options]
-    withdrawn = any(not any(each.name.startswith(name) for each in host.devices) for name in host.faults)
-    if withdrawn and (len(missed) < len(requests) or not host.devices):
+    size = words.partition_size(each for request in requests for each in request.constraints)
+    listed = {parent_name(each.name) for each in host.devices} - {""}
+    withdrawn = host.faults.keys() - listed
+    if withdrawn and len(listed | withdrawn) >= size and (len(missed) < len(requests) or not listed):
         return Finding(Verdict.UNHEALTHY, _faults(host))
     reasons = []
     if len(missed) < len(requests):
-        if size := words.partition_size(each for request in requests for each in request.constraints):
+        if size:
             reasons.append(f"it has no partition of {size}")
         elif not missed:
             alike = {each.attribute for request in requests for each in request.constraints if each.attribute}

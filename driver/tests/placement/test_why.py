@@ -86,6 +86,7 @@ def test_a_withdrawn_gpu_is_unhealthy_too():
     world = World(sick=[0], features=GATES_OFF)
 
     assert world.verdict(gpus(8)) == ("unhealthy", f"{FIRST_GPU} is unhealthy: Xid 79")
+    assert world.verdict(gpus(16))[0] == "no-match"
 
 
 def test_an_admins_device_taint_bars_only_claims_that_do_not_tolerate_it():
