@@ -13,6 +13,7 @@ from aliquot.kube import resources
 from aliquot.kube.client import Json
 from aliquot.model import claim_config, fields, names, template
 from aliquot.model.claim_config import ComputeMode, GpuConfig
+from aliquot.model.device import DeviceType
 from aliquot.model.errors import AliquotError
 from aliquot.model.quantity import format_mib
 from aliquot.model.template import Cluster
@@ -209,21 +210,46 @@ def _check_count(wanted: _Wanted, constraints: Sequence[Json], cluster: Cluster)
 def _check_config(
     wanted: _Wanted, size: int | None, configs: Sequence[tuple[list[str], GpuConfig]], cluster: Cluster
 ) -> Iterator[str]:
-    class_path = f"DeviceClass {wanted.body['deviceClassName']}: spec"
-    from_class = [config for _, config in _configs(wanted.device_class, class_path, cluster.driver_name)]
+    class_name = wanted.body["deviceClassName"]
+    in_class = _configs(wanted.device_class, f"DeviceClass {class_name}: spec", cluster.driver_name)
     from_claim = [config for scope, config in configs if claim_config.applies(scope, wanted.name)]
-    share = size and max(size, _minimum(cluster) if "memory" in _capacity(wanted) else 0)
+    share = _least_given(wanted, size or 0, cluster)
     try:
-        config = claim_config.merge(from_class, from_claim)
-        bursts = share and config.limit_mib(share) > share
+        config = claim_config.merge([config for _, config in in_class], from_claim)
+        limit = config.limit_mib(share)
     except AliquotError as error:
         raise AliquotError(f"the GpuConfig of {wanted.path}: {error}") from None
-    for field, needed, attribute in (
-        ("memoryLimit above the share", bursts, "burst"),
-        ("computeMode: sm-sharing", config.compute_mode is ComputeMode.SM_SHARING, "smSharing"),
+    concurrent = config.compute_mode is ComputeMode.SM_SHARING
+    several = wanted.body.get("count", 1) > 1
+    if concurrent and several:
+        raise AliquotError(
+            f"{wanted.path}.count: a container can have only one sm-sharing share; use 1, "
+            "and a request for each container"
+        )
+    # What Prepare refuses on some nodes, with the attribute that tells those from the others.
+    for feature, used, attribute, test in (
+        ("memoryLimit above the share", _is_share(wanted) and limit > share > 0, "burst", ""),
+        ("computeMode: sm-sharing", concurrent, "smSharing", ""),
+        (
+            "computePercent with time-slicing",
+            config.compute_percent and not concurrent,
+            "enforcement",
+            ' == "mps"',
+        ),
+        ("a count of shares", several and _is_share(wanted), "enforcement", ' == "kernel"'),
     ):
-        if needed and wanted.device_class and attribute not in wanted.selectors:
+        if used and wanted.device_class and attribute not in wanted.selectors:
             yield (
-                f"{wanted.path}.selectors: {field} is refused on a GPU that can't serve it; "
-                f'add device.attributes["{cluster.driver_name}"].{attribute}'
+                f"{wanted.path}.selectors: {feature} is refused on a GPU that can't serve it; "
+                f'add device.attributes["{cluster.driver_name}"].{attribute}{test}'
             )
+
+
+def _least_given(wanted: _Wanted, size: int, cluster: Cluster) -> int:
+    """The least memory that the scheduler can give for this request, or 0 if that is not known."""
+    if "memory" in _capacity(wanted):
+        return max(size, _minimum(cluster))
+    if wanted.body["deviceClassName"] == names.GPU_CLASS:
+        whole = (offer.memory_mib for offer in cluster.offers if offer.type is DeviceType.GPU)
+        return max(size, min(whole, default=0))
+    return size

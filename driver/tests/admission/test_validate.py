@@ -23,6 +23,8 @@ CLASSES = {
     for each in (yaml.safe_load(path.read_text()) for path in ROOT.glob("deviceclasses/*.yaml"))
 } | {"nic.example.com": {"selectors": [{"cel": {"expression": 'device.driver == "nic.example.com"'}}]}}
 
+APART = [{"distinctAttribute": f"{DRIVER}/uuid"}]
+ON_KERNEL = f'device.attributes["{DRIVER}"].enforcement == "kernel"'
 SPLIT = {"splits": [{"gpus": [0], "into": 4}], "burst": True}
 DYNAMIC = fleet.cluster(fleet.node("a", *[fleet.H100] * 8, fleet.L4, burst=True))
 FIXED = fleet.cluster(fleet.node("a", *[fleet.H100] * 16, features=fleet.GATES_OFF, **SPLIT))
@@ -106,6 +108,12 @@ def test_a_bad_config_is_refused_in_the_words_of_prepare(parameters):
         (claim("c", request("100Mi"), config=[gpu_config(memoryLimit="500Mi")]), DYNAMIC, "use 1Gi or more"),
         (claim("c", request(capacity={"requests": {"mem": "1Gi"}})), DYNAMIC, "did you mean memory"),
         (claim("c", request(capacity={"requests": {"shares": "2"}})), DYNAMIC, "shares: .*use 1"),
+        (claim("c", config=[gpu_config(memoryLimit="16Gi")]), DYNAMIC, "16Gi is below the share of 22531Mi"),
+        (
+            claim("c", request("4Gi", device_class="sm-sharing.aliquot.dev", count=2), constraints=APART),
+            DYNAMIC,
+            "only one sm-sharing share; use 1",
+        ),
         (claim("c", request(count=9)), DYNAMIC, "use at most 8"),
     ],
 )
@@ -114,7 +122,6 @@ def test_traps_are_refused(manifest, cluster, message):
         check(manifest, cluster)
 
 
-APART = [{"distinctAttribute": f"{DRIVER}/uuid"}]
 MISADDRESSED = {"opaque": gpu_config()["opaque"] | {"driver": FRACTION}}
 
 
@@ -123,7 +130,12 @@ MISADDRESSED = {"opaque": gpu_config()["opaque"] | {"driver": FRACTION}}
     [
         (claim("c", request(count=8)), "slows the scheduler"),
         (claim("c", request(allocationMode="All")), "All may skip GPUs"),
-        (claim("c", request("4Gi", count=3), constraints=APART), "keeps only two shares apart"),
+        (
+            claim("c", request("4Gi", cel=ON_KERNEL, count=3), constraints=APART),
+            "keeps only two shares apart",
+        ),
+        (claim("c", request("4Gi", count=2), constraints=APART), ON_KERNEL),
+        (claim("c", request("4Gi"), config=[gpu_config(computePercent=25)]), 'enforcement == "mps"'),
         (claim("c", request("4Gi"), config=[gpu_config(memoryLimit="8Gi")]), '"].burst'),
         (claim("c", request("4Gi"), config=[gpu_config(computeMode="sm-sharing")]), '"].smSharing'),
         (claim("c", config=[MISADDRESSED]), f"ignores a config for {FRACTION}; use {DRIVER}"),
@@ -141,7 +153,7 @@ def test_risks_are_warned_of(manifest, warning):
     [
         claim("c", request("0.5", device_class="nic.example.com", count=16)),
         claim("c", config=[{"opaque": {"driver": "nic.example.com", "parameters": {"anything": 1}}}]),
-        claim("c", request("4Gi", count=2), constraints=APART),
+        claim("c", request("4Gi", cel=ON_KERNEL, count=2), constraints=APART),
         claim("c", request(device_class=FRACTION, adminAccess=True)),
         claim("c", request("8Gi"), request("2Gi", name="b"), config=[gpu_config("b", memoryLimit="2Gi")]),
         device_class('device.driver == "nic.example.com"'),
