@@ -30,6 +30,7 @@ from aliquot.model import device
 from aliquot.model.device import Catalog
 from aliquot.model.errors import AliquotError
 from aliquot.plugin.cluster import ClusterView
+from aliquot.plugin.holdings import Holdings
 from aliquot.plugin.http import TEXT, HttpServer, Route
 from aliquot.plugin.offering import Offering
 from aliquot.plugin.publisher import Publisher
@@ -64,8 +65,9 @@ class Node:
         limits = LimitEdits(host, settings.run_dir, settings.bin_dir, settings.mps_shm_dir)
         cluster = ClusterView(api, discovery, settings.pool, self._cluster_changed)
         self.offering = Offering(settings, host, self.nvml, cluster, self.events, (toolkit, limits))
+        holdings = Holdings(api, discovery, settings.pool, self.store, self.pods)
         self._publisher = Publisher(
-            api, discovery, settings.pool, cluster, self.offering, self.store, self.lease.held
+            api, discovery, settings.pool, cluster, self.offering, holdings, self.lease.held
         )
 
         outfitter = Outfitter(Specs(settings.cdi_dir, settings.driver_name), toolkit, limits, self.mps)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from aliquot.claims.service import Outcome
-from aliquot.claims.store import Store
 from aliquot.kube.client import Client, Json
 from aliquot.kube.resources import Discovery
 from aliquot.model.errors import AliquotError
 from aliquot.plugin.cluster import ClusterView
+from aliquot.plugin.holdings import Holdings
 from aliquot.plugin.offering import Offering, Snapshot
 from aliquot.publish import layout, reconciler, slices
 from aliquot.publish.features import Features
@@ -28,7 +28,7 @@ class Publisher:
         pool: Pool,
         cluster: ClusterView,
         offering: Offering,
-        store: Store,
+        holdings: Holdings,
         leading: Callable[[], bool],
     ) -> None:
         self._api = api
@@ -36,7 +36,7 @@ class Publisher:
         self._pool = pool
         self._cluster = cluster
         self._offering = offering
-        self._store = store
+        self._holdings = holdings
         self._leading = leading
         self._rendered: tuple[object, list[Json]] = (None, [])
         self._confirmed: object = None
@@ -80,8 +80,8 @@ class Publisher:
         self.problem = snapshot.config_error
 
     def _wanted(self, snapshot: Snapshot, features: Features) -> list[Json]:
-        held = [grant for record in self._store.records() for grant in record.grants]
-        key = (snapshot, {(grant.asked.device, grant.kind, grant.asked.share_id is None) for grant in held})
+        held = self._holdings.current()
+        key = (snapshot, held)
         if key != self._rendered[0]:
             arguments = (snapshot.catalog, snapshot.config, snapshot.layout)
             offers = layout.offers(*arguments, held)

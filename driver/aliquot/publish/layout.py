@@ -1,8 +1,9 @@
 """Lays a node's GPUs out as devices, in the order in which the scheduler should try them."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from aliquot.config.node import LayoutChoice, NodeConfig, Split, refers_to, selects
 from aliquot.model import device, partition, quantity
@@ -10,13 +11,17 @@ from aliquot.model.device import Catalog, Device, Layout, ManagedGpu
 from aliquot.model.errors import AliquotError
 from aliquot.model.gpu import Gpu
 from aliquot.model.partition import Position
-from aliquot.model.share import Grant, GrantKind
 
 
 @dataclass(frozen=True)
 class Offer:
     device: Device
     position: Position
+
+
+class Held(NamedTuple):
+    device: str
+    as_share: bool
 
 
 def choose(config: NodeConfig, *, consumable_capacity: bool) -> Layout:
@@ -28,19 +33,14 @@ def choose(config: NodeConfig, *, consumable_capacity: bool) -> Layout:
     return Layout.DYNAMIC if consumable_capacity and config.layout is not LayoutChoice.FIXED else Layout.FIXED
 
 
-def offers(catalog: Catalog, config: NodeConfig, layout: Layout, held: Iterable[Grant] = ()) -> list[Offer]:
+def offers(catalog: Catalog, config: NodeConfig, layout: Layout, held: Collection[Held] = ()) -> list[Offer]:
     """Leaves out devices that overlap what is `held` under an earlier layout, until those claims end."""
     places = _positions([managed.gpu for managed in catalog.gpus.values()], config)
-    taken = {
-        (grant.asked.device, grant.asked.share_id is not None)
-        for grant in held
-        if grant.kind is not GrantKind.ADMIN
-    }
     found = [
         Offer(offered, places[name])
         for name in places
         for offered in _devices(catalog.gpus[name], config, layout)
-        if not any(_clashes(offered, *other) for other in taken)
+        if not any(_clashes(offered, other) for other in held)
     ]
     # Smallest piece first, so that first-fit takes the least that suffices.
     return sorted(found, key=lambda offer: _size_order(offer.device))
@@ -74,8 +74,15 @@ def _devices(managed: ManagedGpu, config: NodeConfig, layout: Layout) -> list[De
         return device.mig_devices(managed)
     split = next((split for split in config.splits if selects(split.gpus, managed.gpu)), None)
     if split and managed.abilities.fractions and layout is Layout.FIXED:
-        edges = [0, *itertools.accumulate(_piece_sizes(split, managed, config))]
-        return [device.piece_device(managed, range(*extent)) for extent in itertools.pairwise(edges)]
+        sizes = _piece_sizes(split, managed, config)
+        starts = [0, *itertools.accumulate(sizes[:-1])]
+        if split.into:
+            # What rounding leaves over goes between the pieces, so that a half overlaps just two quarters.
+            starts = [managed.capacity_mib * number // split.into for number in range(split.into)]
+        return [
+            device.piece_device(managed, range(start, start + size))
+            for start, size in zip(starts, sizes, strict=True)
+        ]
     return [device.whole_device(managed, shareable=layout is Layout.DYNAMIC and managed.abilities.fractions)]
 
 
@@ -99,12 +106,12 @@ def _piece_sizes(split: Split, managed: ManagedGpu, config: NodeConfig) -> list[
     return sizes
 
 
-def _clashes(offered: Device, held_name: str, held_as_share: bool) -> bool:
-    if device.parent_name(held_name) != offered.parent.gpu.name:
+def _clashes(offered: Device, held: Held) -> bool:
+    if device.parent_name(held.device) != offered.parent.gpu.name:
         return False
-    if held_name == offered.name:
-        return held_as_share != offered.shareable
+    if held.device == offered.name:
+        return held.as_share != offered.shareable
     if offered.mig:
         return False
-    ours, theirs = device.piece_extent(offered.name), device.piece_extent(held_name)
+    ours, theirs = device.piece_extent(offered.name), device.piece_extent(held.device)
     return not ours or not theirs or (ours.start < theirs.stop and theirs.start < ours.stop)
