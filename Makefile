@@ -6,7 +6,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos
 ENGINE ?= docker
 IMAGE ?= localhost/aliquot
 TAG ?= $(shell sed -n 's/^appVersion: //p' manifests/chart/Chart.yaml)
-INSTALL = helm upgrade --install aliquot manifests/chart --namespace aliquot --create-namespace --wait \
+INSTALL = helm upgrade --install aliquot manifests/chart --namespace aliquot --create-namespace \
   --set-string 'image.repository=$(IMAGE),image.tag=$(TAG)'
 
 .PHONY: help venv demo up down kubectl test test-unit lint format generate image gke kind
@@ -74,3 +74,4 @@ kind: image ## Create a kind cluster with simulated GPUs, and install there
 	  $(ENGINE) save --output $$folder/image.tar '$(IMAGE):$(TAG)' && \
 	  kind load image-archive --name aliquot $$folder/image.tar
 	$(INSTALL) --kube-context kind-aliquot --values manifests/kind/values.yaml $(ARGS)
+	kubectl --context kind-aliquot --namespace aliquot rollout status --timeout 5m daemonset/aliquot-plugin
