@@ -4,8 +4,7 @@ A claim's record is written first and removed last: whatever a crash leaves behi
 to it.
 """
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import structlog
@@ -14,15 +13,24 @@ from msgspec.structs import replace
 from aliquot.claims import plan
 from aliquot.claims.outfitter import Outfitter
 from aliquot.claims.store import Damaged, Store, check_uid
+from aliquot.enforcement.mailbox import Request
 from aliquot.model import ledger
 from aliquot.model.allocation import Assignment, ClaimRef
-from aliquot.model.device import Catalog
+from aliquot.model.device import Catalog, Enforcement
 from aliquot.model.errors import AliquotError
 from aliquot.model.gpu import Gpu, Inventory
-from aliquot.model.share import GrantKind, PreparedClaim
+from aliquot.model.share import Grant, GrantKind, PreparedClaim
 from aliquot.system import clock, processes
 
 log = structlog.get_logger()
+
+
+class SickGpu(AliquotError):
+    """The GPU failed after the scheduler had chosen it."""
+
+
+class StateUnknown(AliquotError):
+    """Some claim on the GPU has lost its record."""
 
 
 class Hardware(Protocol):
@@ -43,14 +51,12 @@ class Preparer:
         self._outfitter = outfitter
         self._hardware = hardware
         self._on_damage = on_damage
+        store.expect(outfitter.specs.uids())
 
     def prepare(self, claim: ClaimRef, assignments: Sequence[Assignment]) -> PreparedClaim:
         inventory, catalog = self._hardware.current()
         with self._store.claim_lock(check_uid(claim.uid)):
-            try:
-                record = self._store.load(claim.uid)
-            except Damaged:
-                record = self._rebuild(claim, assignments, catalog)
+            record = self._recall(claim, assignments, catalog)
             if record and [grant.asked for grant in record.grants] != list(assignments):
                 self._release_earlier_allocation(record)
                 record = None
@@ -60,9 +66,11 @@ class Preparer:
             self._outfitter.set_up(record, inventory, catalog, wait=True)
             return record
 
-    def unprepare(self, uid: str) -> None:
-        """Needs neither the API nor the GPU driver."""
+    def unprepare(self, uid: str, *, only_if: Callable[[], bool] = lambda: True) -> None:
+        """Needs neither the API nor the GPU driver. No Prepare can come between `only_if` and the work."""
         with self._store.claim_lock(check_uid(uid)):
+            if not only_if():
+                return
             try:
                 record = self._store.load(uid)
             except Damaged:
@@ -71,8 +79,7 @@ class Preparer:
             if record:
                 self._undo(record, receipt=True)
             else:
-                self._outfitter.tear_down(uid, self._outfitter.mps_grants(uid))
-                self._store.remove(uid)
+                self._discard(uid)
 
     def mend(self, uid: str) -> PreparedClaim | None:
         """Puts back whatever a prepared claim has lost, and waits for nothing."""
@@ -89,10 +96,7 @@ class Preparer:
         """Gives a record back to a claim that is set up, but whose state file is damaged or gone."""
         _, catalog = self._hardware.current()
         with self._store.claim_lock(check_uid(claim.uid)):
-            with contextlib.suppress(Damaged):
-                if self._store.load(claim.uid) or claim.uid not in self._outfitter.uids():
-                    return
-            self._rebuild(claim, assignments, catalog)
+            self._recall(claim, assignments, catalog)
 
     def _plan(self, claim: ClaimRef, assignments: Sequence[Assignment], catalog: Catalog) -> PreparedClaim:
         boot_id = self._hardware.boot_id()
@@ -107,57 +111,92 @@ class Preparer:
     def _prepare_new(self, record: PreparedClaim, inventory: Inventory, catalog: Catalog) -> PreparedClaim:
         for grant in record.grants:
             if grant.gpu in catalog.faults and grant.kind is not GrantKind.ADMIN:
-                raise AliquotError(
+                raise SickGpu(
                     f"{grant.gpu} is unhealthy: {catalog.faults[grant.gpu]}. "
                     "Delete the pod to have it scheduled again"
                 )
+        # Before the record is written: a Prepare that is repeated takes any process for the claim's own.
+        self._require_idle(record, catalog)
         with self._store.changing(record.gpus):
             self._admit(record, catalog)
             self._store.save(record)
         try:
-            for gpu in (grant.gpu for grant in record.grants if grant.kind is GrantKind.WHOLE):
-                if not any(held.grant.kind is GrantKind.ADMIN for held in self._store.holdings(gpu)):
-                    self._hardware.require_idle(catalog.gpus[gpu].gpu)
             self._outfitter.set_up(record, inventory, catalog, wait=True)
         except Exception:
             self._undo(record, receipt=False)
             raise
         return record
 
+    def _require_idle(self, record: PreparedClaim, catalog: Catalog) -> None:
+        whole = [grant.gpu for grant in record.grants if grant.kind is GrantKind.WHOLE]
+        if whole:
+            with self._store.changing(record.gpus):
+                self._admit(record, catalog)  # To name a holder's claim says more than to name its process.
+        for gpu in whole:
+            if not any(held.grant.kind is GrantKind.ADMIN for held in self._store.holdings(gpu)):
+                self._hardware.require_idle(catalog.gpus[gpu].gpu)
+
     def _admit(self, record: PreparedClaim, catalog: Catalog) -> None:
-        if self._store.damaged():
+        specs = self._outfitter.specs
+        if self._store.damaged() or self._store.missing(specs.gpus):
             self._store.reload()
-        for uid in self._store.damaged():
-            if unknown := self._outfitter.specs.gpus(uid) & record.gpus:
-                raise AliquotError(
+        for uid in self._store.damaged() | self._store.missing(specs.gpus):
+            if unknown := specs.gpus(uid) & record.gpus:
+                raise StateUnknown(
                     f"the state of {min(unknown)} is being rebuilt, since the file of claim {uid} is damaged"
                 )
-        held = {gpu: self._store.holdings(gpu, except_uid=record.claim.uid) for gpu in record.gpus}
-        for grant in record.grants:
-            ledger.admit(grant, held[grant.gpu], catalog.gpus[grant.gpu].capacity_mib, catalog.max_shares)
-            held[grant.gpu].append(ledger.Holding(record.claim, grant))
+        _fit(record, {gpu: self._store.holdings(gpu) for gpu in record.gpus}, catalog)
 
     def _current(self, record: PreparedClaim, catalog: Catalog) -> PreparedClaim:
-        """After a reboot or a driver change the same slots may hold other cards, with other abilities."""
+        """After a reboot or a driver change the same slots may hold other cards, with other abilities.
+
+        A claim that can't be served there loses its spec, so none of its containers starts.
+        """
         version = catalog.driver.version if catalog.driver else record.driver_version
         if (record.boot_id, record.driver_version) == (self._hardware.boot_id(), version):
             return record
-        self._outfitter.specs.remove(record.claim.uid)
+        self._outfitter.tear_down(record.claim.uid, _mps_grants(record))
         planned = self._plan(record.claim, [grant.asked for grant in record.grants], catalog)
         renewed = replace(planned, version=max(record.version, planned.version), prepared=record.prepared)
-        self._outfitter.tear_down(record.claim.uid, _mps_grants(record))
+        pairs = zip(renewed.grants, record.grants, strict=True)
         with self._store.changing(record.gpus):
+            if any(new.total_mib < old.total_mib for new, old in pairs):
+                # Not all may fit on a smaller card: the first to come back keep their place.
+                cards = {grant.gpu: grant.gpu_uuid for grant in renewed.grants}
+                back = {
+                    gpu: [h for h in self._store.holdings(gpu) if h.grant.gpu_uuid == card]
+                    for gpu, card in cards.items()
+                }
+                _fit(renewed, back, catalog)
             self._store.save(renewed)
         return renewed
 
-    def _rebuild(self, claim: ClaimRef, assignments: Sequence[Assignment], catalog: Catalog) -> PreparedClaim:
-        """The ledger is not asked: the claim was admitted once, and its pods may be running."""
+    def _recall(
+        self, claim: ClaimRef, assignments: Sequence[Assignment], catalog: Catalog
+    ) -> PreparedClaim | None:
+        """The claim's record, rebuilt if it has been lost. None if the claim is to be prepared afresh."""
+        try:
+            record, damaged = self._store.load(claim.uid), False
+        except Damaged:
+            record, damaged = None, True
+        if record or not (damaged or self._outfitter.specs.gpus(claim.uid)):
+            return record
         self._report_damage(claim.uid)
         record = self._plan(claim, assignments, catalog)
+        if self._outfitter.specs.gpus(claim.uid) != record.gpus and not live_processes(record):
+            # As after a reboot. Its place may have gone to another claim, so the ledger must be asked.
+            self._discard(claim.uid)
+            return None
+        requests = self._outfitter.mps.mailbox.requests()
+        record = replace(record, grants=tuple(_as_served(g, requests.get(g.id)) for g in record.grants))
         with self._store.changing(record.gpus):
             self._store.save(record)
         log.info("state rebuilt")
         return record
+
+    def _discard(self, uid: str) -> None:
+        self._outfitter.tear_down(uid, self._outfitter.mps_grants(uid))
+        self._store.remove(uid)
 
     def _report_damage(self, uid: str) -> None:
         kept = self._store.set_aside(uid)
@@ -180,6 +219,21 @@ class Preparer:
 
 def live_processes(record: PreparedClaim) -> list[int]:
     return [pid for grant in record.grants for pid in processes.with_variable(grant.variable)]
+
+
+def _fit(record: PreparedClaim, held: Mapping[str, Sequence[ledger.Holding]], catalog: Catalog) -> None:
+    others = {gpu: [h for h in held[gpu] if h.claim.uid != record.claim.uid] for gpu in record.gpus}
+    for grant in record.grants:
+        ledger.admit(grant, others[grant.gpu], catalog.gpus[grant.gpu].capacity_mib, catalog.max_shares)
+        others[grant.gpu].append(ledger.Holding(record.claim, grant))
+
+
+def _as_served(grant: Grant, request: Request | None) -> Grant:
+    """The config may have changed since, and a new plan must not end the daemon that the tenant uses."""
+    if request is None:
+        return grant
+    tier = Enforcement.KERNEL if request.v3 else Enforcement.MPS
+    return replace(grant, mps=request.role, limit_mib=request.limit_mib, enforcement=tier)
 
 
 def _mps_grants(record: PreparedClaim) -> list[str]:

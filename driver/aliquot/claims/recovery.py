@@ -1,14 +1,16 @@
 """Makes the node match its prepared claims without being asked, and lets go of claims that have ended."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import structlog
 
 from aliquot.claims.outfitter import Outfitter
 from aliquot.claims.preparer import Preparer, live_processes
 from aliquot.claims.source import ClaimGone, ClaimSource
-from aliquot.claims.store import Store
+from aliquot.claims.store import Damaged, Store
 from aliquot.kube.client import ApiError
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import AliquotError
@@ -63,30 +65,41 @@ class Recovery:
         found = self._source.find(lost)
         for claim, item in found.items():
             with self._about(claim):
-                if "allocation" in item.get("status", {}):
+                if self._source.is_here(item):
                     lost.discard(claim.uid)
                     self._preparer.adopt(claim, self._source.assignments(item))
-        # The whole list came back, so these have truly ended.
+        # The whole list came back, so these have truly ended, unless a Prepare has come since.
         for uid in lost:
             with self._about(ClaimRef("", "", uid)):
-                self._preparer.unprepare(uid)
+                self._preparer.unprepare(uid, only_if=partial(self._has_no_record, uid))
 
-    def sweep(self, has_pods: Callable[[ClaimRef], bool]) -> None:
-        """Unprepares claims that the kubelet has forgotten. An API error never counts as "gone"."""
-        for record in self._store.records():
-            if not has_pods(record.claim) and self._has_ended(record.claim) and not live_processes(record):
+    def sweep(self, runs: Callable[[ClaimRef], bool]) -> None:
+        """Unprepares claims that the kubelet has forgotten. An API error never counts as "gone".
+
+        `runs` says whether a running pod names the claim, which saves asking the API.
+        """
+        records = self._store.records()
+        names = Counter(str(record.claim) for record in records)
+        for record in records:
+            in_use = names[str(record.claim)] == 1 and runs(record.claim)
+            if not in_use and self._is_orphan(record):
                 with self._about(record.claim):
-                    self._preparer.unprepare(record.claim.uid)
-                    log.info("orphan removed")
-        self._errors = {
-            record.claim.uid: self._errors.get(record.claim.uid, "") for record in self._store.records()
-        }
+                    log.info("removing an orphan")
+                    self._preparer.unprepare(record.claim.uid, only_if=partial(self._is_orphan, record))
+        known = {record.claim.uid for record in records} | self._store.damaged()
+        self._errors = {uid: error for uid, error in list(self._errors.items()) if uid in known}
 
-    def _has_ended(self, claim: ClaimRef) -> bool:
+    def _has_no_record(self, uid: str) -> bool:
         try:
-            return "allocation" not in self._source.get(claim).get("status", {})
-        except ClaimGone:
+            return self._store.load(uid) is None
+        except Damaged:
             return True
+
+    def _is_orphan(self, record: PreparedClaim) -> bool:
+        with contextlib.suppress(ClaimGone):
+            if self._source.is_here(self._source.get(record.claim)):
+                return False
+        return not live_processes(record)
 
     def _remove_unfinished(self) -> None:
         for uid in self._store.unfinished() | self._outfitter.specs.unfinished():

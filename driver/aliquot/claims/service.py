@@ -39,7 +39,8 @@ class ClaimService:
     def prepare(self, claim: ClaimRef) -> list[tuple[Grant, str]]:
         """Each grant with its CDI device. The smallest comes last, so that its variables are those seen."""
         with self._operation("prepare", claim), self._status.deferred():
-            record = self._preparer.prepare(claim, self._source.assignments(self._source.get(claim)))
+            assignments = self._source.assignments(self._source.get_patiently(claim))
+            record = self._preparer.prepare(claim, assignments)
             self._status.publish(record)
             log.info(
                 "prepared",

@@ -1,12 +1,18 @@
 """Reads ResourceClaims from the API server."""
 
+import threading
+import time
 from collections.abc import Collection
 
-from aliquot.kube.client import Client, Json, NotFound
+from aliquot.kube.client import ApiError, Client, Json, NotFound
 from aliquot.kube.resources import Discovery
 from aliquot.model import allocation
 from aliquot.model.allocation import Assignment, ClaimRef
 from aliquot.model.errors import AliquotError
+from aliquot.system.loops import Backoff
+
+_AT_ONCE = 4  # More would each cost a TLS handshake, which takes longer than waiting for a turn.
+_PATIENCE_SECONDS = 5
 
 
 class ClaimGone(AliquotError):
@@ -19,19 +25,36 @@ class ClaimSource:
         self._discovery = discovery
         self._driver_name = driver_name
         self._node_name = node_name
+        self._turns = threading.Semaphore(_AT_ONCE)
 
     def url(self, claim: ClaimRef, subresource: str = "") -> str:
         return self._discovery.get().path("resourceclaims", claim.name, claim.namespace, subresource)
 
     def get(self, claim: ClaimRef) -> Json:
         remedy = "delete the pod, so that its successor gets a claim that exists"
+        if not self._turns.acquire(timeout=_PATIENCE_SECONDS):
+            raise ApiError(0, f"the API server has not answered earlier requests in {_PATIENCE_SECONDS} s")
         try:
             found = self._api.get(self.url(claim))
         except NotFound as error:
             raise ClaimGone(f"the claim no longer exists; {remedy}") from error
+        finally:
+            self._turns.release()
         if (uid := found.get("metadata", {}).get("uid")) != claim.uid:
             raise ClaimGone(f"the claim was replaced: its UID is now {uid}, not {claim.uid}; {remedy}")
         return found
+
+    def get_patiently(self, claim: ClaimRef) -> Json:
+        """Rides out a hiccup: the kubelet would wait a minute before it asked again."""
+        backoff, deadline = Backoff(first=0.1), time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return self.get(claim)
+            except ApiError as error:
+                pause = backoff.next(error)
+                if not error.transient or time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(pause)
 
     def find(self, uids: Collection[str]) -> dict[ClaimRef, Json]:
         """Searches the whole cluster, so it is for claims whose names have been lost."""
@@ -40,6 +63,11 @@ class ClaimSource:
             for item in self._api.items(self._discovery.get().path("resourceclaims"))
             if (metadata := item["metadata"])["uid"] in uids
         }
+
+    def is_here(self, found: Json) -> bool:
+        """Whether the claim is allocated, to this node."""
+        results = found.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
+        return any((each["driver"], each["pool"]) == (self._driver_name, self._node_name) for each in results)
 
     def assignments(self, found: Json) -> list[Assignment]:
         ours = allocation.assignments(found, self._driver_name)

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,7 @@ class Store:
         self._entries: dict[str, _Entry] = {}
         self._by_gpu: dict[str, dict[str, list[Holding]]] = {}
         self._damaged: set[str] = set()
+        self._missing: set[str] = set()
         self._tokens: dict[str, bytes] = {}
         self._scanned_mtime = 0
         self.reload()
@@ -65,6 +66,17 @@ class Store:
         """The UIDs of the files that could not be read when they were last looked at."""
         with self._mutex:
             return set(self._damaged)
+
+    def expect(self, uids: Iterable[str]) -> None:
+        """These claims should have a file."""
+        with self._mutex:
+            self._missing |= set(uids) - self._entries.keys()
+
+    def missing(self, still_set_up: Callable[[str], object]) -> set[str]:
+        """The UIDs whose files were deleted by hand. Those that another plugin unprepared are forgotten."""
+        with self._mutex:
+            self._missing = set(filter(still_set_up, self._missing))
+            return set(self._missing)
 
     def reload(self) -> None:
         with self._mutex:
@@ -102,10 +114,9 @@ class Store:
                 os.pwrite(file, self._tokens[gpu], 0)
             yield
 
-    def holdings(self, gpu: str, *, except_uid: str = "") -> list[Holding]:
+    def holdings(self, gpu: str) -> list[Holding]:
         with self._mutex:
-            claims = self._by_gpu.get(gpu, {})
-            return [holding for uid, held in claims.items() if uid != except_uid for holding in held]
+            return [holding for held in self._by_gpu.get(gpu, {}).values() for holding in held]
 
     def save(self, record: PreparedClaim) -> None:
         uid = record.claim.uid
@@ -183,6 +194,8 @@ class Store:
         except (OSError, UnicodeDecodeError, msgspec.DecodeError):
             entry = _Entry((0, 0, 0), None)
         self._index(uid, entry)
+        if known and entry is None:
+            self._missing.add(uid)
         return entry
 
     def _index(self, uid: str, entry: _Entry | None) -> None:
@@ -193,6 +206,7 @@ class Store:
         if entry is None:
             return
         self._entries[uid] = entry
+        self._missing.discard(uid)
         if entry.record is None:
             self._damaged.add(uid)
             return

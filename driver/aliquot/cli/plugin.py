@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from aliquot.cli import options, watchdog_wiring, wiring
+from aliquot.cli import health_wiring, metrics_wiring, options, watchdog_wiring, wiring
 from aliquot.kube.client import Client
 from aliquot.model import names
 from aliquot.plugin import settings as defaults
@@ -70,5 +70,6 @@ def run(
     node = Node(
         settings, wiring.host(simulate, sim_dir, driver_root, host_driver_root, cgroup_root, toolkit_dir), api
     )
-    watchdog_wiring.attach(node)
+    metrics_wiring.attach(node, watchdog_wiring.attach(node))
+    health_wiring.attach(node)
     node.run(stop)

@@ -1,21 +1,18 @@
 """Requests to the API server.
 
-The Kubernetes client supplies credentials and connections. Its typed models are not used: they drop the
-fields of newer servers, and they cost more time and memory than the requests themselves.
+The Kubernetes client's typed models are not used: they drop the fields of newer servers, and they cost more
+time and memory than the requests themselves.
 """
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import msgspec
 import urllib3
-import yaml
-from kubernetes import client, config
-from kubernetes.client import rest
 
 from aliquot import __version__
+from aliquot.kube import access
 from aliquot.model.errors import AliquotError
 
 Json = dict[str, Any]
@@ -52,33 +49,17 @@ def path(prefix: str, plural: str, name: str = "", namespace: str = "", subresou
 
 
 class Client:
-    def __init__(self, configuration: Any, *, timeout: float = 10, namespace: str = "default") -> None:
-        self.namespace = namespace
+    def __init__(self, way_in: access.Access, timeout: float = 10) -> None:
+        self.namespace = way_in.namespace
         """That of the kubeconfig's context."""
-        self._configuration = configuration
+        self._host, self._pool, self._credentials = way_in.host, way_in.pool, way_in.credentials
         self._timeout = timeout
-        configuration.connection_pool_maxsize = 16
-        self._pool: urllib3.PoolManager = rest.RESTClientObject(configuration).pool_manager
 
     @classmethod
     def connect(
         cls, kubeconfig: str | None = None, context: str | None = None, timeout: float = 10
     ) -> "Client":
-        """Uses the given kubeconfig, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
-        configuration = client.Configuration()
-        kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")
-        try:
-            if not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
-                config.load_incluster_config(configuration)
-                return cls(configuration, timeout=timeout)
-            config.load_kube_config(kubeconfig, context, configuration)
-            contexts, current = config.list_kube_config_contexts(kubeconfig)
-        except (config.ConfigException, OSError, yaml.YAMLError) as error:
-            raise AliquotError(
-                f"no access to a cluster ({error}); set KUBECONFIG, or run in a pod"
-            ) from error
-        chosen = next((entry for entry in contexts if entry["name"] == context), current)
-        return cls(configuration, timeout=timeout, namespace=chosen["context"].get("namespace", "default"))
+        return cls(access.find(kubeconfig, context), timeout)
 
     def get(self, url: str, params: Params | None = None) -> Json:
         return self._json("GET", url, params)
@@ -143,7 +124,7 @@ class Client:
         try:
             return msgspec.json.decode(self._request(method, url, params, body, content_type).data, type=Json)
         except msgspec.DecodeError as error:
-            raise ApiError(0, f"{self._configuration.host} did not answer {url} with JSON") from error
+            raise ApiError(0, f"{self._host} did not answer {url} with JSON") from error
 
     def _request(
         self,
@@ -156,16 +137,14 @@ class Client:
         stream: bool = False,
     ) -> urllib3.BaseHTTPResponse:
         headers = {"Accept": "application/json, */*", "User-Agent": f"aliquot/{__version__}"}
-        for auth in self._configuration.auth_settings().values():
-            if auth["value"]:
-                headers[auth["key"]] = auth["value"]
+        headers |= self._credentials()
         if body is not None:
             headers["Content-Type"] = content_type or "application/json"
         read_timeout = _WATCH_SECONDS + self._timeout if stream else self._timeout
         try:
             response = self._pool.urlopen(
                 method,
-                self._configuration.host + url + (f"?{urlencode(params)}" if params else ""),
+                self._host + url + (f"?{urlencode(params)}" if params else ""),
                 # The server compares opaque config byte for byte, and kubectl writes it compact and sorted.
                 body=None if body is None else msgspec.json.encode(body, order="sorted"),
                 headers=headers,
@@ -176,9 +155,7 @@ class Client:
             )
         except urllib3.exceptions.HTTPError as error:
             cause = error.__cause__ or error
-            raise ApiError(
-                0, f"cannot reach the API server at {self._configuration.host}: {cause}"
-            ) from error
+            raise ApiError(0, f"cannot reach the API server at {self._host}: {cause}") from error
         if response.status >= 300:
             raise _failure(response)
         return response

@@ -14,7 +14,7 @@ from aliquot.model.errors import AliquotError
 log = structlog.get_logger()
 
 _REGISTRATION = "pluginregistration.Registration"
-_WORKERS = 64  # A health stream holds one for its whole life, and a slow daemon holds one for each pod.
+_WORKERS = 128  # A health stream holds one for its whole life, and a slow daemon holds one for each pod.
 _PROBE_SECONDS = 5
 _GRACE_SECONDS = 20
 

@@ -43,6 +43,10 @@ class ClusterView:
         """Its `uid`, `labels` and `allocatable`."""
         return next(iter(self._nodes.items.values()), None)
 
+    @property
+    def node_missing(self) -> bool:
+        return self._nodes.lists > 0 and self.node is None
+
     def own_slices(self) -> list[Json]:
         return [
             item for item in self.slices.items.values() if item["spec"]["driver"] == self._pool.driver_name

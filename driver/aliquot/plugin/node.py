@@ -10,7 +10,7 @@ from aliquot.claims.cdi import Specs
 from aliquot.claims.outfitter import Outfitter
 from aliquot.claims.preparer import Preparer
 from aliquot.claims.recovery import Recovery
-from aliquot.claims.service import ClaimService, Outcome
+from aliquot.claims.service import ClaimService
 from aliquot.claims.source import ClaimSource
 from aliquot.claims.status import StatusWriter
 from aliquot.claims.store import Store
@@ -83,7 +83,7 @@ class Node:
         stream = HealthStream(settings.node_name, self._device_faults)
         self._server = KubeletServer(settings.sockets, self.claims, stream)
         self.offering.listeners += [self._publisher.loop.wake, self._upkeep.wake, stream.changed]
-        self.claims.listeners += [self._publisher.claim_changed, self._claim_changed]
+        self.claims.listeners += [self._publisher.claim_changed, self._upkeep.claim_changed]
         self.routes: dict[str, Route] = {"/healthz": self._alive, "/readyz": self._ready}
         self.loops: list[Loop] = [
             *cluster.loops,
@@ -102,6 +102,14 @@ class Node:
     def active(self) -> bool:
         """Whether this plugin is the leader, and has seen the hardware and the config."""
         return self.lease.held() and self.offering.snapshot.features is not None
+
+    def gpu_faults(self) -> dict[str, str]:
+        """The cause for each GPU that is sick, or that a claim holds and the node no longer has."""
+        snapshot = self.offering.snapshot
+        held = {grant.gpu for record in self.store.records() for grant in record.grants}
+        gone = held - {gpu.name for gpu in snapshot.inventory.gpus}
+        cause = snapshot.inventory.problem or "it is no longer on the node"
+        return dict.fromkeys(gone, cause) | snapshot.catalog.faults
 
     def run(self, stop: threading.Event) -> None:
         """Slices, claims and MPS daemons all stay when it stops, so tenants notice nothing."""
@@ -138,27 +146,16 @@ class Node:
         for listener in self.pod_listeners:
             listener()
 
-    def _claim_changed(self, outcome: Outcome) -> None:
-        if outcome.error and self.store.damaged():
-            self._upkeep.wake()
-
     def _report_damage(self, message: str) -> None:
         self.events.emit(self.events.node, "StateDamaged", message)
 
     def _device_faults(self) -> dict[str, str]:
         """Of the devices on offer, and of those that pods still hold under names no longer offered."""
-        snapshot = self.offering.snapshot
-        if snapshot.features is None:
+        if self.offering.snapshot.features is None:
             return {}
-        present = {gpu.name for gpu in snapshot.inventory.gpus}
-        missing = snapshot.inventory.problem or "it is no longer on the node"
+        faults = self.gpu_faults()
         held = (grant.asked.device for record in self.store.records() for grant in record.grants)
-        return {
-            name: snapshot.catalog.faults.get(gpu, "")
-            if (gpu := device.parent_name(name)) in present
-            else missing
-            for name in {*self._publisher.devices, *held}
-        }
+        return {name: faults.get(device.parent_name(name), "") for name in {*self._publisher.devices, *held}}
 
     def _alive(self) -> tuple[str, bytes]:
         self._server.check()

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import structlog
 
 from aliquot.config import file as config_file
-from aliquot.config.node import NodeConfig
+from aliquot.config.node import NodeConfig, selects
 from aliquot.enforcement.edits import LimitEdits
 from aliquot.enforcement.tiers import Prober
 from aliquot.hardware import processes
@@ -18,7 +19,7 @@ from aliquot.hardware.nvml import Nvml
 from aliquot.hardware.toolkit import Toolkit
 from aliquot.kube.events import Events
 from aliquot.model import quantity
-from aliquot.model.device import Catalog, Layout
+from aliquot.model.device import Abilities, Catalog, Layout
 from aliquot.model.errors import AliquotError
 from aliquot.model.gpu import Gpu, Inventory
 from aliquot.plugin.cluster import ClusterView
@@ -73,6 +74,8 @@ class Offering:
         self.snapshot = Snapshot()
         self.faults: Callable[[Inventory, NodeConfig], Mapping[str, str]] = lambda *_: {}
         """Asked after each scan: GPU name to the reason that it is sick."""
+        self.before_closing: list[Callable[[], object]] = []
+        """Called before NVML is shut down, to free what would keep the driver loaded."""
         self.listeners: list[Callable[[], object]] = []
         """Called when the snapshot has changed."""
         self.loop = Loop("scan", self._scan, _SCAN_SECONDS)
@@ -98,7 +101,8 @@ class Offering:
 
     def cluster_changed(self) -> None:
         """Most changes are to our own slices, and call for no scan."""
-        inputs = (self._cluster.node, self._cluster.rivals(), self._cluster.features)
+        cluster = self._cluster
+        inputs = (cluster.node, cluster.rivals(), cluster.features, cluster.slices.lists > 0)
         if inputs != self._inputs:
             self._inputs = inputs
             self.loop.wake()
@@ -124,6 +128,8 @@ class Offering:
 
     def _inventory(self, labels: Mapping[str, str]) -> Inventory:
         if labels.get(_OPERATOR_LABEL, "true") != "true":
+            for release in self.before_closing:
+                release()
             self._nvml.close()
             return Inventory(
                 problem=f"the GPU Operator is replacing the driver ({_OPERATOR_LABEL} is not true)"
@@ -133,7 +139,9 @@ class Offering:
             return inventory
         try:
             self._limits.refresh()
-            self._toolkit.refresh(inventory)
+            # The toolkit would hang on a GPU that does, and hold up the news of it.
+            if not (inventory.unreachable and self._toolkit.serves(inventory)):
+                self._toolkit.refresh(inventory)
         except (AliquotError, OSError) as error:
             if not self._toolkit.serves(inventory):
                 return Inventory(problem=f"no container could use a GPU: {error}")
@@ -150,13 +158,25 @@ class Offering:
         layout = layouts.choose(config, consumable_capacity=features.consumable_capacity)
         if inventory.driver is None:
             return Snapshot(inventory, config, Catalog(problem=inventory.problem), layout, features)
-        abilities = partial(self._prober.abilities, inventory.driver)
         faults = self.faults(inventory, config)
+        abilities = partial(self._abilities, inventory, faults)
+        if inventory != self.snapshot.inventory:
+            # Side by side, so that slow probes don't add up. The prober remembers the results.
+            with ThreadPoolExecutor(len(inventory.gpus) or 1, "probe") as pool:
+                list(pool.map(abilities, (gpu for gpu in inventory.gpus if selects(config.gpus, gpu))))
         catalog = catalogs.build(inventory, config, abilities, self._cluster.rivals(), faults)
         snapshot = Snapshot(inventory, config, catalog, layout, features)
         if snapshot != self.snapshot:
             layouts.offers(catalog, config, layout)  # Raises if the splits or partitions don't fit.
         return snapshot
+
+    def _abilities(self, inventory: Inventory, faults: Mapping[str, str], gpu: Gpu) -> Abilities:
+        """A sick GPU is not probed again: that could hang, and would prove nothing."""
+        assert inventory.driver
+        known = self.snapshot.catalog.gpus.get(gpu.name)
+        if known and known.gpu == gpu and (gpu.name in faults or gpu.name in inventory.unreachable):
+            return known.abilities
+        return self._prober.abilities(inventory.driver, gpu)
 
     def _fall_back(self, inventory: Inventory, features: Features, error: AliquotError) -> Snapshot:
         """Whatever the config, running tenants are left alone."""

@@ -64,18 +64,20 @@ class Publisher:
         if self._cluster.probe():
             self._offering.cluster_changed()
         node, snapshot = self._cluster.node, self._offering.snapshot
-        if node is None:
+        if self._cluster.node_missing:
             raise AliquotError(f"waiting for the Node {self._pool.node_name}; is --node-name right?")
-        if snapshot.features is None or snapshot.features != self._cluster.features:
+        if node is None or snapshot.features is None or snapshot.features != self._cluster.features:
             return
         wanted = self._wanted(snapshot, snapshot.features)
         leading = self._leading()
-        state = (wanted, leading and self._cluster.slices.items, node["uid"])
+        state: object = (wanted, leading and self._cluster.slices.items, node["uid"])
         if state != self._confirmed or not self._cluster.slices.synced:
             if not leading:
                 self._try_out(wanted)
             elif not self._is_stored(wanted, node["uid"]):
                 self._write(wanted, node["uid"])
+                # The watch has yet to show the write, and may next show the same gap again.
+                state = None
             self._confirmed = state
         self.problem = snapshot.config_error
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 
+from aliquot.claims.preparer import StateUnknown
 from aliquot.claims.recovery import Recovery
+from aliquot.claims.service import Outcome
 from aliquot.enforcement.mailbox import Mailbox
 from aliquot.kube.events import Events
 from aliquot.kube.pods import NodePods
 from aliquot.kubelet.sockets import Sockets
+from aliquot.model.allocation import ClaimRef
+from aliquot.model.errors import Overlap
 from aliquot.system.loops import Loop
 
 _RECOVERY_SECONDS = 30
@@ -42,6 +46,11 @@ class Upkeep:
         self._mending.wake()
         self._sweeping.wake()
 
+    def claim_changed(self, outcome: Outcome) -> None:
+        """The holder may be an orphan, or may have lost its record."""
+        if isinstance(outcome.error, Overlap | StateUnknown):
+            self._sweeping.wake()
+
     def _mend(self) -> None:
         if self._active():
             self._recovery.mend()
@@ -50,7 +59,10 @@ class Upkeep:
     def _sweep(self) -> None:
         if self._active():
             self._recovery.rebuild()
-            self._recovery.sweep(lambda claim: not self._pods.synced or bool(self._pods.using(claim)))
+            self._recovery.sweep(self._runs)
+
+    def _runs(self, claim: ClaimRef) -> bool:
+        return not self._pods.synced or any(pod.phase == "Running" for pod in self._pods.using(claim))
 
     def _tell_tenants(self) -> None:
         if not self._active() or not self._pods.synced:

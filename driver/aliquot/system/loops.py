@@ -15,7 +15,7 @@ log = structlog.get_logger()
 class Backoff:
     """Doubling delays with jitter. The low cap brings a node back within seconds of an outage."""
 
-    def __init__(self, first: float = 0.2, cap: float = 3.0) -> None:
+    def __init__(self, first: float = 0.2, cap: float = 2.0) -> None:
         self._first, self._cap, self._next = first, cap, first
 
     def next(self, error: Exception | None = None) -> float:

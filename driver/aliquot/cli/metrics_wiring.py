@@ -1,0 +1,53 @@
+"""Attaches the metrics and the usage counters to a node's plugin."""
+
+from aliquot.metrics.exporter import METRICS_TYPE, USAGE_TYPE, Exporter
+from aliquot.metrics.gpus import Activity
+from aliquot.metrics.meter import Meter
+from aliquot.metrics.operations import Finding, MpsRestarts, Operations
+from aliquot.metrics.teams import Teams
+from aliquot.plugin.node import Node
+from aliquot.system import clock
+from aliquot.system.loops import Loop
+from aliquot.usage.sample import Sample
+from aliquot.usage.sampler import Sampler
+from aliquot.watchdog import findings
+
+
+def attach(node: Node, sampler: Sampler) -> None:
+    name = node.settings.node_name
+    teams = Teams(node.pods, lambda: node.config.team_label)
+    meter = Meter(
+        node.settings.state_dir / "usage.json",
+        node.store,
+        teams,
+        catalog=lambda: node.catalog,
+        sample=lambda: sampler.latest,
+        leading=node.active,
+        now=lambda: clock.now(node.host.boot_id()),
+    )
+    activity = Activity(node.nvml, lambda: node.catalog)
+    restarts = MpsRestarts(node.mps.mailbox.statuses)
+    operations = Operations(name, findings.Reason, lambda: restarts.total)
+    exporter = Exporter(name, meter, activity, operations, catalog=lambda: node.catalog, leading=node.active)
+
+    def note(sample: Sample) -> None:
+        exporter.note_sample(sample)
+        operations.note_findings(
+            {
+                each.key: Finding(each.reason, each.pod.namespace, each.pod.name, each.gpu.uuid)
+                for each in findings.find(sample)
+            }
+        )
+
+    # Apart, so that neither a hanging GPU nor a full disk holds up the others.
+    steps = {"meter": meter.update, "readings": activity.read, "mps-restarts": restarts.count}
+    loops = [Loop(each, step, lambda: node.config.sample_seconds) for each, step in steps.items()]
+    node.loops += loops
+    node.offering.listeners += [loop.wake for loop in loops]
+    sampler.subscribe(note)
+    node.pod_listeners.append(teams.notice)
+    node.claims.listeners.append(
+        lambda outcome: operations.note_call(outcome.operation, outcome.seconds, outcome.error is not None)
+    )
+    node.routes["/metrics"] = lambda: (METRICS_TYPE, exporter.metrics())
+    node.routes["/usage"] = lambda: (USAGE_TYPE, exporter.usage())

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.claims import stage as stages
+
+
+@pytest.fixture(scope="package")
+def shared_stage():
+    with stages.running() as running:
+        yield running
+
+
+@pytest.fixture
+def stage(shared_stage):
+    shared_stage.reset()
+    return shared_stage

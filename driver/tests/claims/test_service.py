@@ -1,0 +1,116 @@
+import errno
+import os
+
+import pytest
+from msgspec.structs import replace
+
+from aliquot.claims.service import ClaimService
+from aliquot.claims.status import StatusWriter
+from aliquot.kube.client import ApiError
+from aliquot.model.errors import AliquotError
+from aliquot.model.names import DRIVER_NAME
+from aliquot.system.loops import wait_until
+from tests.claims.server import Server
+from tests.claims.stage import KERNEL, PATIENCE
+
+
+class Served:
+    def __init__(self, stage):
+        self.server, self.outcomes = Server(), []
+        self.status = StatusWriter(self.server, self.server.source, DRIVER_NAME)
+        self.service = ClaimService(self.server.source, stage.plugin(), stage.specs, self.status)
+        self.service.listeners += [lambda _: 1 / 0, self.outcomes.append]
+        self.claim, self.asked = stage.claim(KERNEL, 4096)
+        self.server.add(self.claim, self.asked)
+
+    def shown(self):
+        return self.server.claims[self.claim.name]["status"].get("devices", [])
+
+
+@pytest.fixture
+def node(stage):
+    served = Served(stage)
+    yield served
+    served.status.loop.stop(PATIENCE)
+
+
+def test_prepare_rides_out_a_hiccup_of_the_api_server(node):
+    node.server.errors = [ApiError(0, "reset"), ApiError(429, "busy")]
+
+    [(grant, cdi_id)] = node.service.prepare(node.claim)
+
+    assert cdi_id.startswith(f"{DRIVER_NAME}/claim={node.claim.uid}")
+    assert grant.limit_mib == 4096
+
+
+@pytest.mark.parametrize("error", [ApiError(403, "forbidden"), ApiError(429, "come back later", 30)])
+def test_prepare_does_not_wait_where_that_would_not_help(node, error):
+    node.server.errors = [error]
+
+    with pytest.raises(ApiError):
+        node.service.prepare(node.claim)
+
+    assert node.server.requests == ["GET"]
+
+
+def test_a_claim_that_is_not_the_one_asked_for_or_not_for_this_node_is_refused(node, stage):
+    with pytest.raises(AliquotError, match="replaced"):
+        node.service.prepare(replace(node.claim, uid="earlier"))
+    with pytest.raises(AliquotError, match="no longer exists"):
+        node.service.prepare(replace(node.claim, name="unknown"))
+    node.server.add(node.claim, node.asked, pool="elsewhere")
+    with pytest.raises(AliquotError, match="pool elsewhere"):
+        node.service.prepare(node.claim)
+
+    assert stage.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), "No space.*check its disk"),
+        (KeyError(1), "internal"),
+    ],
+)
+def test_any_failure_is_explained_and_heard_by_listeners(node, stage, monkeypatch, error, text):
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr(os, "fsync", fail)
+
+    with pytest.raises(AliquotError, match=text) as raised:
+        node.service.prepare(node.claim)
+
+    assert [outcome.error for outcome in node.outcomes] == [raised.value]
+    assert stage.specs.uids() == set()
+
+
+def test_unprepare_asks_the_api_nothing(node, stage):
+    node.service.prepare(node.claim)
+    node.server.requests.clear()
+
+    node.service.unprepare(node.claim)
+
+    assert (node.server.requests, stage.leftovers()) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("refusal", "requests"),
+    [
+        (None, "GET PATCH"),
+        (ApiError(422, "immutable"), "GET PATCH PUT"),
+        (ApiError(409, ""), "GET PATCH GET PATCH"),
+    ],
+)
+def test_the_status_follows_the_answer_and_keeps_another_drivers_entry(node, refusal, requests):
+    theirs = {"driver": "nic.example.com", "pool": "node", "device": "eth1"}
+    node.server.claims[node.claim.name]["status"]["devices"] = [theirs]
+    node.service.prepare(node.claim)
+    node.server.requests, node.server.errors = [], [None, refusal]
+
+    node.status.loop.start()
+
+    assert wait_until(lambda: len(node.shown()) == 2, PATIENCE)
+    assert node.shown()[0] == theirs
+    assert (node.shown()[1]["shareID"], node.shown()[1]["data"]["limitMiB"]) == (node.asked[0].share_id, 4096)
+    assert node.server.requests == requests.split()
