@@ -103,3 +103,17 @@ def test_eviction_needs_mps_and_an_asker_within_its_soft_limit(bench, victim_con
 
     assert node.alloc(7000, cgroup=owner, env=node.on_mps) == (0 if victim_connected else 2)
     assert victim.wait() == 5 if victim_connected else victim.poll() is None
+
+
+@pytest.mark.parametrize(("backend", "leaked"), [("dmem", 1024), ("misc", 0)])
+def test_a_soft_limit_left_on_a_dead_container_leaks_under_dmem(bench, backend, leaked):
+    node = bench(cgroupBackend=backend)
+    pod = node.cgroup("pod")
+    node.limit(pod, 1024, 2048)
+    # The note that the shell makes of a container, here of one whose first process has gone.
+    (node.sim.tree.root / "state/containers/1").write_text("99999999.1 /pod /pod\n")
+
+    assert node.run(node.host.shell, "-c", ":", stdin="{}") == (0, "")
+
+    gpu = node.sim.status()["gpus"][0]
+    assert (gpu["leakedSoftLimitMiB"], gpu["cgroupLimits"], pod.exists()) == (leaked, {}, False)
