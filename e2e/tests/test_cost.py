@@ -223,6 +223,7 @@ def test_the_chart_shows_when_gpus_were_held(cost):
     assert "00:10:00, research: 1.00 GPUs" in html
     assert "00:40:00, research" not in html
     assert "01:30:00, idle: 9.00 GPUs" in html
+    assert "01:00:00, half: 0.50 GPUs" in cost(*FEBRUARY, "-o", "html", cluster="outage")
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,10 @@ class Counters:
             merged.setdefault(_series(labels), {}).update(values)
         return merged
 
+    def scrape_times(self, step: int) -> dict[Meter, dict[int, float]]:
+        """When each meter showed the values that `steps` gives."""
+        return {series.meter: times for series, times in self.steps(names.METER_TIME, step).items()}
+
     def _at(self, merge: str, function: str, metric: str, window: float, time: float) -> dict[Series, float]:
         found = self._prometheus.at(self._query(merge, function, metric, window), time)
         # One series comes twice if the way of scraping changed; the value to keep is sorted last.

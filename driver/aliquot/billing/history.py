@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ _GIB_HOUR = HOUR << 30
 _STEPS = (10, 60, 300, 900, HOUR, 6 * HOUR, 24 * HOUR, 7 * 24 * HOUR)
 _MOST_STEPS = 62
 _GAP_STEPS = 750
+
+Point = tuple[float, float]
+"""A time, and a counter's value then."""
 
 
 class Tenant(NamedTuple):
@@ -56,7 +60,7 @@ def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
     counters = Counters(prometheus, period, selector)
     coverage = counters.coverage()
     step = next((each for each in _STEPS if period.seconds <= each * _MOST_STEPS), _STEPS[-1])
-    final = math.ceil(period.seconds / step) - 1
+    times = counters.scrape_times(step)
     tenants: defaultdict[Tenant, Usage] = defaultdict(Usage)
     capacity: defaultdict[str, Usage] = defaultdict(Usage)
 
@@ -74,10 +78,13 @@ def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
         steps = counters.steps(metric, step)
         for series, usage, low, high in readings(metric):
             usage.gpu_hours += (high - low) / HOUR
-            reached = low
-            for index, value in sorted({**steps.get(series, {}), final: high}.items()):
-                previous, reached = reached, min(high, max(reached, value))
-                usage.timeline[index] += (reached - previous) / HOUR
+            known, covered = times.get(series.meter, {}), coverage[series.meter]
+            between = [
+                (known[at], value) for at, value in sorted(steps.get(series, {}).items()) if at in known
+            ]
+            first = (max(covered.first, series.since), low)
+            for index, seconds in _spread(period, step, first, between, (covered.last, high)):
+                usage.timeline[index] += seconds / HOUR
     for metric in (names.RESERVED_BYTE_SECONDS, names.CAPACITY_BYTE_SECONDS):
         for _, usage, low, high in readings(metric):
             usage.gib_hours += (high - low) / _GIB_HOUR
@@ -90,7 +97,7 @@ def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
             f"this Prometheus scrapes the plugins: it should know {names.CAPACITY_GPU_SECONDS}"
         )
     gap_step = max(gaps.TOLERANCE, math.ceil(period.seconds / _GAP_STEPS))
-    scrapes = {series.meter: times for series, times in counters.steps(names.METER_TIME, gap_step).items()}
+    scrapes = counters.scrape_times(gap_step)
     return History(
         period,
         step,
@@ -99,3 +106,18 @@ def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
         gaps.find(period, coverage.values(), scrapes, gap_step, counters.fallen()),
         prometheus.warnings,
     )
+
+
+def _spread(
+    period: Period, step: int, first: Point, between: list[Point], last: Point
+) -> Iterator[tuple[int, float]]:
+    """A counter's rise in each step. What it counted between two scrapes is drawn evenly between them."""
+    time, value = first
+    for next_time, next_value in (*between, last):
+        if time < next_time <= last[0]:
+            reached = min(max(next_value, value), last[1])
+            start, end = time - period.start, next_time - period.start
+            for index in range(int(start // step), math.ceil(end / step)):
+                overlap = min(end, (index + 1) * step) - max(start, index * step)
+                yield index, (reached - value) * overlap / (end - start)
+            time, value = next_time, reached

@@ -70,7 +70,7 @@ def _columns(bill: Bill, bands: list[Band]) -> Iterator[Column]:
         blocks, bottom = [], 0.0
         for band in bands:
             gpus = sum(line.timeline.get(index, 0) for line in band.lines) * HOUR / length
-            if gpus > 0:
+            if gpus > 1e-6:
                 blocks.append(Block(band, bottom, gpus))
                 bottom += gpus
         # Days are named from a little way in, as a change of clocks moves their start by an hour.

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 
 from aliquot.billing import amounts, price_table, price_yaml, prices
@@ -38,7 +39,8 @@ def _decode(data: bytes) -> str:
         text = data.decode("cp1252", "replace")  # What Excel on Windows calls CSV.
     if "\0" in text:
         raise AliquotError("this is not text; save it as CSV or YAML, in UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a")
+    plain = unicodedata.normalize("NFKC", text).replace("\ufeff", "").rstrip("\x1a")
+    return re.sub(r"\r+\n|\r", "\n", plain)
 
 
 def _parse(text: str, suffix: str) -> PriceList:

@@ -12,6 +12,7 @@ from aliquot.model.errors import AliquotError
 _DELIMITERS = ";\t,|"
 _MODEL = {"model", "models", "modell", "product", "gpu", "gpus", "card", "accelerator", "name", "type"}
 _PRICE = {"price", "prices", "cost", "rate", "preis", "prix", "precio"}
+_TEXT = {"note", "notes", "comment", "comments", "description", "currency"}
 _HOUR = {"hour", "hours", "hourly", "hr", "h", "gpuhour", "stunde"}
 _OTHER_UNIT = re.compile(
     r"(?:second|sec|minute|min|day|daily|week|month|mo|year|yr|annual|cent|gi?b|node)(?:s|ly)?"
@@ -111,6 +112,8 @@ def _entries(rows: list[tuple[int, list[str]]], headings: list[str], found: Colu
             raise AliquotError(
                 f'line {line}: it has more cells than there are columns; write 2.50 or "2,50", not 2,50'
             )
+        if _is_split(given, headings, found.price):
+            raise AliquotError(f"line {line}: a comma seems to cut the price in two; write it like 2.50")
         if any("\n" in cells[index] for index in (found.model, found.price)):
             raise AliquotError(f"line {line}: a model or price runs over several lines; close its quotes")
         if cells[:width] != headings[:width]:
@@ -121,3 +124,11 @@ def _entries(rows: list[tuple[int, list[str]]], headings: list[str], found: Colu
             )
             entries.append(Entry(line, cells[found.model], cells[found.price], currency))
     return entries
+
+
+def _is_split(cells: list[str], headings: list[str], price: int) -> bool:
+    """An unquoted 2,50 whose second half has slipped into the next column."""
+    halves = cells[price : price + 2]
+    if len(halves) < 2 or not all(half.isdecimal() for half in halves):
+        return False
+    return len(cells) > len(headings) or bool(heading_words(headings[price + 1]) & _TEXT)

@@ -26,6 +26,7 @@ SAME = {
     '"2,50",1825,A100\n"0,70",511,L4\n',
     "ansi.csv": "Modell;Preis\nA100;2,50\xa0€\nL4;0,70\xa0€\n".encode("cp1252"),
     "unicode.txt": "GPU\tCurrency\tHourly rate\r\nA100\tusd\t2.5\r\nL4\tUSD\t0.7\r\n".encode("utf-16"),
+    "full-width.csv": "model,price\nA100,\uff12\uff0e\uff15\nL4,0.7\n",
     "mac.csv": "model,price\rA100,2.500\rL4,0.700\rL4,0.7\r",
 }
 
@@ -36,6 +37,8 @@ REFUSED = [
         'model,price\nA100,"1,250"\n',
         "line 2: '1,250' could mean 1.250 or 1250; write 1.2500 or 1250",
     ),
+    ("p.csv", "model,price,notes\nA100,2,50\n", "line 2: a comma seems to cut the price"),
+    ("p.csv", "model,price,GiB\nL4,1,24\nA100,2,50,\n", "line 3: a comma seems to cut the price"),
     ("p.csv", "model;price\nA100;1.250\n", "line 2: '1.250' could mean"),
     ("p.csv", "model,price per month\nA100,1800\n", "line 1: 'price per month' is not a price per GPU-hour"),
     ("p.csv", "model,list price,spot price\nA100,3,1\n", "'list price' and 'spot price' could each be"),
