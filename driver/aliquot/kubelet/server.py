@@ -30,6 +30,10 @@ class KubeletServer:
         self._registration = grpc.server(
             ThreadPoolExecutor(2, "registration"), [self._registration_handler()]
         )
+        self._probes = (
+            _Probe(sockets.registration, f"/{_REGISTRATION}/GetInfo"),
+            _Probe(sockets.dra, f"/{dra.service_name('v1')}/NodePrepareResources"),
+        )
         self.registered = False
         self._refusal = ""
 
@@ -48,13 +52,15 @@ class KubeletServer:
         stopped = self._dra.stop(_GRACE_SECONDS)
         self._stream.close()
         stopped.wait()
+        for probe in self._probes:
+            probe.close()
 
     def check(self) -> None:
         """Raises unless both sockets answer, as they would for the kubelet."""
         if self._refusal:
             raise AliquotError(f"the kubelet refused the plugin: {self._refusal}")
-        _call(self._sockets.registration, f"/{_REGISTRATION}/GetInfo")
-        _call(self._sockets.dra, f"/{dra.service_name('v1')}/NodePrepareResources")
+        for probe in self._probes:
+            probe.check()
 
     def _registration_handler(self) -> grpc.GenericRpcHandler:
         return grpc.method_handlers_generic_handler(
@@ -92,12 +98,20 @@ class KubeletServer:
         return pb.RegistrationStatusResponse()
 
 
-def _call(path: Path, method: str) -> None:
-    """Sends the empty message."""
-    options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
-    try:
-        with grpc.insecure_channel(f"unix:{path}", options) as channel:
-            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
-            call(b"", timeout=_PROBE_SECONDS)
-    except grpc.RpcError as error:
-        raise AliquotError(f"{path} does not answer: {error.code().name}") from error
+class _Probe:
+    """Sends a socket the empty message. Its channel is kept, since a new one costs more than the call."""
+
+    def __init__(self, path: Path, method: str) -> None:
+        self._path = path
+        options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+        self._channel = grpc.insecure_channel(f"unix:{path}", options)
+        self._call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
+        self.close = self._channel.close
+
+    def check(self) -> None:
+        if not self._path.is_socket():
+            raise AliquotError(f"{self._path} has been removed")
+        try:
+            self._call(b"", timeout=_PROBE_SECONDS)
+        except grpc.RpcError as error:
+            raise AliquotError(f"{self._path} does not answer: {error.code().name}") from error

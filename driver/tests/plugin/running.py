@@ -1,0 +1,137 @@
+"""A whole plugin in this process, on real sockets, with simulated GPUs and an API server in memory."""
+
+import contextlib
+import copy
+import itertools
+import queue
+import socket
+import tempfile
+import threading
+import urllib.error
+import urllib.request
+from collections import defaultdict
+from pathlib import Path
+
+from aliquot import sim
+from aliquot.kube.client import NotFound
+from aliquot.plugin.node import Node
+from aliquot.plugin.settings import Settings
+from aliquot.system.loops import wait_until
+
+PATIENCE = 60
+
+
+def until(condition):
+    assert wait_until(condition, PATIENCE)
+
+
+class Api:
+    """Objects by plural and name. Namespaces and selectors are not told apart."""
+
+    def __init__(self):
+        self.objects, self.writes = defaultdict(dict), []
+        self.admit = lambda item: item
+        """Sees each ResourceSlice before it is stored."""
+        self._watches, self._numbers = defaultdict(list), itertools.count()
+        self.put("nodes", {"metadata": {"name": "node"}})
+
+    def put(self, plural, item):
+        item["metadata"] = {"uid": f"uid-{next(self._numbers)}", "resourceVersion": "1", **item["metadata"]}
+        self.objects[plural][item["metadata"]["name"]] = item
+        self._tell(plural, "MODIFIED", item)
+        return item
+
+    def _tell(self, plural, kind, item):
+        for watch in self._watches[plural]:
+            watch.put({"type": kind, "object": item})
+
+    def get(self, url):
+        if url == "/version":
+            return {"gitVersion": "v1.36.0"}
+        if url == "/apis/resource.k8s.io":
+            return {"versions": [{"version": "v1"}]}
+        *_, plural, name = url.split("/")
+        if name not in self.objects[plural]:
+            raise NotFound(404, "not found")
+        return self.objects[plural][name]
+
+    def items(self, url, params=None):
+        return list(self.objects[url.rpartition("/")[2]].values())
+
+    def pages(self, url, params):
+        self._watches[url.rpartition("/")[2]].append(queue.Queue())
+        yield {"metadata": {"resourceVersion": "1"}, "items": self.items(url)}
+
+    def watch(self, url, *_):
+        yield from iter(self._watches[url.rpartition("/")[2]][-1].get, None)
+
+    def create(self, url, body, params=None):
+        plural = url.rpartition("/")[2]
+        body = self.admit(copy.deepcopy(body)) if plural == "resourceslices" else body
+        if params:
+            return body
+        self.writes.append(plural)
+        return self.put(plural, body)
+
+    def replace(self, url, body):
+        return self.create(url.rpartition("/")[0], body)
+
+    def patch(self, url, body):
+        self.get(url.removesuffix("/status"))["status"] |= body["status"]
+
+    def delete(self, url):
+        *_, plural, name = url.split("/")
+        self._tell(plural, "DELETED", self.objects[plural].pop(name))
+
+    def close(self):
+        for watch in itertools.chain(*self._watches.values()):
+            watch.put(None)
+
+
+class Plugin:
+    def __init__(self, folder, api, profile, **settings):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        places = {"run_dir": folder / "run", "kubelet_root": folder, "cdi_dir": folder / "cdi"}
+        self.settings = Settings(**{"node_name": "node", "http_port": port, **places, **settings})
+        self.node = Node(self.settings, sim.simulate(profile, folder), api)
+        self.sim = sim.control(profile, folder)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self.node.run, args=(self._stop,))
+
+    def start(self):
+        self._thread.start()
+        until(lambda: self.probe("/healthz")[0] == 200)
+        return self
+
+    def stop(self):
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        self.node.lease.release()  # As the end of its process would.
+
+    def probe(self, path):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(f"http://127.0.0.1:{self.settings.http_port}{path}") as answer:
+                return answer.status, answer.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError as error:
+            return 0, str(error)
+
+
+@contextlib.contextmanager
+def machine():
+    """Yields the API server, and a function that makes plugins."""
+    # Not tmp_path, which is too long for a socket.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as cleanup:
+        api = Api()
+        cleanup.callback(api.close)
+
+        def make(profile="t4x1", **settings):
+            plugin = Plugin(Path(folder), api, profile, **settings)
+            cleanup.callback(plugin.stop)
+            return plugin
+
+        yield api, make

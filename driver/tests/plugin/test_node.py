@@ -1,0 +1,174 @@
+import threading
+
+import grpc
+import pytest
+
+from aliquot.cli import health_wiring
+from aliquot.enforcement.mailbox import Request, Status
+from aliquot.enforcement.tiers import Prober
+from aliquot.kube.client import ApiError
+from aliquot.kubelet.protos import registration_pb2 as pb
+from aliquot.model.allocation import ClaimRef
+from aliquot.model.errors import AliquotError
+from aliquot.model.share import MpsRole
+from aliquot.plugin.http import HttpServer
+from tests.plugin.running import PATIENCE, until
+
+
+def register(plugin, error=""):
+    with grpc.insecure_channel(f"unix:{plugin.settings.sockets.registration}") as channel:
+        status = pb.RegistrationStatus(plugin_registered=not error, error=error)
+        channel.unary_unary("/pluginregistration.Registration/NotifyRegistrationStatus")(
+            status.SerializeToString()
+        )
+    return plugin
+
+
+def ready(plugin):
+    until(lambda: register(plugin).probe("/readyz")[0] == 200)
+    return plugin
+
+
+def devices(api):
+    return [device for item in api.items("/resourceslices") for device in item["spec"]["devices"]]
+
+
+def delete_slices(api):
+    for name in list(api.objects["resourceslices"]):
+        api.delete(f"/resourceslices/{name}")
+
+
+def events(api, reason):
+    return [event for event in api.items("/events") if event["reason"] == reason]
+
+
+def test_readiness_needs_the_kubelet_and_liveness_needs_both_sockets(api, make):
+    plugin = make().start()
+    until(lambda: "has not registered" in plugin.probe("/readyz")[1])
+    ready(plugin)
+
+    assert register(plugin, "too old").probe("/healthz") == (503, "the kubelet refused the plugin: too old\n")
+    ready(plugin).settings.sockets.dra.unlink()
+    assert plugin.probe("/healthz") == (503, f"{plugin.settings.sockets.dra} has been removed\n")
+    assert plugin.probe("/other")[0] == 404
+
+
+def test_a_wrong_node_name_is_named_by_readiness(api, make):
+    api.objects["nodes"].clear()
+
+    plugin = make().start()
+
+    until(lambda: "--node-name" in plugin.probe("/readyz")[1])
+
+
+def test_a_port_that_is_taken_is_named(make):
+    with pytest.raises(AliquotError, match="--http-port"):
+        HttpServer(make().start().settings.http_port, {})
+
+
+def test_slices_that_are_deleted_before_the_watch_has_shown_them_are_written_again(api, make, monkeypatch):
+    plugin, create = ready(make().start()), api.create
+
+    def wiped_at_once(url, body, params=None):
+        monkeypatch.undo()
+        plugin.node.offering.listeners[
+            0
+        ]()  # What the two changes would do, which leave the mirror as it was.
+        return body
+
+    monkeypatch.setattr(api, "create", wiped_at_once)
+    delete_slices(api)
+
+    until(lambda: api.create == create and devices(api))
+
+
+def test_fields_that_the_server_drops_fail_readiness_and_start_no_loop_of_writes(api, make):
+    def drop(item):
+        for device in item["spec"]["devices"]:
+            device["attributes"].pop("rank", None)
+        return item
+
+    api.admit = drop
+    plugin = make().start()
+
+    until(lambda: "changed ResourceSlice" in plugin.probe("/readyz")[1])
+    for _ in range(20):
+        plugin.node.offering.listeners[0]()
+        assert plugin.probe("/readyz")[0] == 503
+    assert api.writes.count("resourceslices") == 1
+
+
+def test_a_new_plugin_writes_nothing_until_the_old_one_has_gone_and_then_leads(api, make):
+    old = ready(make(instance_id="old").start())
+    new = ready(make(instance_id="new").start())
+    assert (old.node.active(), new.node.active()) == (True, False)
+
+    old.stop()
+
+    until(new.node.active)
+    assert api.writes.count("resourceslices") == 1
+    delete_slices(api)
+    until(lambda: devices(api))
+
+
+def test_a_new_plugin_whose_slices_would_be_rejected_is_not_ready(api, make):
+    def reject(item):
+        if item["spec"]["devices"][0]["name"] != "probe":
+            raise ApiError(422, "invalid attribute")
+        return item
+
+    old = ready(make(instance_id="old").start())
+    api.admit = reject
+
+    new = register(make(instance_id="new").start())
+
+    until(lambda: new.probe("/readyz") == (503, "invalid attribute\n"))
+    assert old.probe("/readyz")[0] == 200
+
+
+def test_a_taint_whose_first_write_fails_is_written_again(api, make):
+    plugin, failures = make(), [ApiError(500, "etcd is busy")]
+    health_wiring.attach(plugin.node)
+    ready(plugin.start())
+
+    def fail_once(item):
+        if failures:
+            raise failures.pop()
+        return item
+
+    api.admit = fail_once
+    plugin.sim.xid(0, 48)
+    plugin.node.offering.loop.wake()
+
+    until(lambda: devices(api)[0].get("taints"))
+    assert failures == []
+    until(lambda: events(api, "GpuUnhealthy"))
+
+
+def test_gpus_are_probed_side_by_side(api, make, monkeypatch):
+    both, probe = threading.Barrier(2), Prober._probe
+
+    def in_step(*arguments):
+        both.wait(PATIENCE)
+        return probe(*arguments)
+
+    monkeypatch.setattr(Prober, "_probe", in_step)
+
+    ready(make("l4x2").start())
+
+    assert len(devices(api)) == 2
+
+
+def test_the_pods_of_a_restarted_mps_daemon_are_told(api, make):
+    spec = {"resourceClaims": [{"name": "gpu", "resourceClaimName": "share"}]}
+    api.put("pods", {"metadata": {"namespace": "team", "name": "tenant"}, "spec": spec})
+    api.put("pods", {"metadata": {"namespace": "other", "name": "namesake"}, "spec": spec})
+    plugin = make()
+    claim = ClaimRef("team", "share", "uid")
+    request = Request(id="a", claim=claim, role=MpsRole.PRIVATE, gpu="gpu-a", gpu_uuid="GPU-a", limit_mib=1)
+    plugin.node.mps.mailbox.report(Status(request=request, ready=True, restarts=1))
+
+    plugin.start()
+
+    until(lambda: events(api, "MpsDaemonRestarted"))
+    assert [event["involvedObject"]["name"] for event in events(api, "MpsDaemonRestarted")] == ["tenant"]

@@ -1,0 +1,45 @@
+import pytest
+
+from aliquot.kube.client import ApiError
+from aliquot.model.errors import AliquotError
+from aliquot.system import commands, locks
+from aliquot.system.loops import Backoff, Loop, wait_until
+
+
+def test_delays_grow_to_a_cap_with_jitter_and_honour_what_the_server_asks():
+    backoff = Backoff(first=1, cap=4)
+
+    delays = [backoff.next() for _ in range(20)]
+
+    assert all(most / 2 <= delay <= most for delay, most in zip(delays, [1, 2, *[4] * 18], strict=True))
+    assert len(set(delays)) == 20
+    assert backoff.next(ApiError(429, "busy", retry_after=30)) > 30
+
+
+def test_a_loop_outlives_any_failure_of_its_step():
+    outcomes = [None, KeyError("a bug")]
+
+    def step():
+        if error := outcomes.pop():
+            raise error
+
+    loop = Loop("test", step, 3600)
+    loop.start()
+
+    assert wait_until(lambda: not outcomes, 60)
+    loop.stop(60)
+
+
+def test_a_lock_keeps_out_only_those_who_want_its_key_and_gives_up_in_time(tmp_path):
+    def lock(key):
+        return locks.keyed_lock(tmp_path / "locks", key, f"claim {key}", 0.01)
+
+    with lock("a"), lock("b"), pytest.raises(AliquotError, match="other work on claim a"), lock("a"):
+        pass
+    with lock("a"):
+        pass
+
+
+def test_a_program_that_hangs_is_given_up_on():
+    with pytest.raises(commands.CommandTimedOut, match="sh did not answer"):
+        commands.run(["/bin/sh", "-c", "/bin/sleep 600 & wait"], {}, 0.05)
