@@ -47,8 +47,8 @@ class Release:
         self.wait_ready("mps")
         self.wait_ready("plugin")
 
-    def upgrade(self, values: Values) -> None:
-        self.helm("upgrade", chart.RELEASE, chart.CHART, "--reuse-values", values=values)
+    def upgrade(self, values: Values, *options: str) -> None:
+        self.helm("upgrade", chart.RELEASE, chart.CHART, "--reset-then-reuse-values", *options, values=values)
 
     def uninstall(self) -> None:
         self.helm("uninstall", chart.RELEASE, "--ignore-not-found")

@@ -78,6 +78,16 @@ def test_the_default_image_is_this_release():
     assert pod_of(render(), "plugin")["containers"][0]["image"] == f"localhost/aliquot:{aliquot.__version__}"
 
 
+def test_with_its_image_pinned_an_upgrade_leaves_the_mps_pods_template_alone():
+    before = render({"image": {"tag": "1"}})
+    after = render(
+        {"image": {"tag": "2"}, "mps": {"image": "localhost/aliquot:1"}, "config": {"burst": True}}
+    )
+
+    assert pod_of(after, "mps") == pod_of(before, "mps")
+    assert pod_of(after, "plugin") != pod_of(before, "plugin")
+
+
 def test_the_classes_are_those_of_the_deviceclasses_folder():
     originals = [yaml.safe_load(path.read_text()) for path in (REPOSITORY / "deviceclasses").glob("*.yaml")]
 

@@ -71,6 +71,8 @@ plugin:
   env: []
 
 mps:
+  # A full image reference in place of `image`, which keeps this DaemonSet as it is through upgrades.
+  image: ""
   # Added to nodeSelector. With nvidia.com/gpu.deploy.client: "true" here, the GPU Operator (26.7 or later)
   # waits for this pod to stop before it unloads the driver.
   nodeSelector: {}

@@ -68,7 +68,6 @@ tolerations:
 {{- end -}}
 
 {{- define "aliquot.nodeContainer" -}}
-image: {{ include "aliquot.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext:
   privileged: true

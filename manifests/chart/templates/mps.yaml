@@ -27,6 +27,7 @@ spec:
       containers:
         # No probes: the supervisor restarts a daemon by itself, and a restart of the pod would hit every tenant.
         - name: mps
+          image: {{ .Values.mps.image | default (include "aliquot.image" .) | quote }}
           {{- include "aliquot.nodeContainer" . | nindent 10 }}
           args: [mps]
           env:

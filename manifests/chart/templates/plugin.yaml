@@ -27,6 +27,7 @@ spec:
       {{- include "aliquot.nodePod" (list . dict list) | nindent 6 }}
       containers:
         - name: plugin
+          image: {{ include "aliquot.image" . | quote }}
           {{- include "aliquot.nodeContainer" . | nindent 10 }}
           args: [plugin]
           env:
