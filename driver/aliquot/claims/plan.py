@@ -47,7 +47,7 @@ def _grant(uid: str, asked: Assignment, catalog: Catalog) -> Grant:
     if asked.admin_access:
         return replace(whole, kind=GrantKind.ADMIN, memory_mib=0)
     if device.mig:
-        _check_mig_config(asked.config, device)
+        check_mig_config(asked.config, device.memory_mib)
         return replace(whole, kind=GrantKind.MIG, enforcement=Enforcement.HARDWARE)
     share = min(asked.consumed_mib or device.memory_mib, device.memory_mib)
     # The capacity may have moved by a server's worth since the claim was allocated.
@@ -77,8 +77,8 @@ def _find(name: str, catalog: Catalog) -> Device:
     )
 
 
-def _check_mig_config(config: GpuConfig, device: Device) -> None:
-    bursts = config.limit_mib(device.memory_mib) > device.memory_mib
+def check_mig_config(config: GpuConfig, memory_mib: int) -> None:
+    bursts = config.limit_mib(memory_mib) > memory_mib
     if bursts or config.compute_percent or config.compute_mode is ComputeMode.SM_SHARING:
         raise AliquotError(
             "a MIG instance has fixed memory and compute; leave out memoryLimit and computePercent, "

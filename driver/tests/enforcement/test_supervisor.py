@@ -1,0 +1,218 @@
+"""`aliquot mps` and the plugin's side of it, over the simulator's daemons."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from aliquot import sim
+from aliquot.enforcement import keeper, mps_v2, mps_v3, programs, services
+from aliquot.enforcement.daemon import Daemon
+from aliquot.enforcement.mailbox import Request
+from aliquot.enforcement.mps_client import MpsClient
+from aliquot.enforcement.supervisor import Supervisor
+from aliquot.model.allocation import ClaimRef
+from aliquot.model.errors import AliquotError
+from aliquot.model.share import MpsRole
+from aliquot.system.loops import wait_until
+
+
+class Node:
+    def __init__(self, folder, cleanup):
+        self.folder, self.cleanup = folder, cleanup
+        self.host, self.sim = sim.simulate("l4x2", folder / "sim"), sim.control("l4x2", folder / "sim")
+        self.client = MpsClient(self.host, folder)
+        self.mailbox = self.client.mailbox
+        cleanup.callback(self.sim.kill_mps)
+        cleanup.callback(self.stop)
+        self.start()
+
+    def start(self):
+        self.supervisor = Supervisor(self.host, self.folder)
+        self.thread = threading.Thread(target=self.supervisor.run)
+        self.thread.start()
+
+    def stop(self):
+        self.supervisor.stop()
+        self.thread.join()
+
+    def engage(self, name, role=MpsRole.PRIVATE, **fields):
+        request = Request(
+            id=name,
+            claim=ClaimRef("team", name, name),
+            role=role,
+            gpu="gpu-0",
+            gpu_uuid=self.sim.gpu(0).uuid,
+            limit_mib=2000,
+            **fields,
+        )
+        self.client.engage([request])
+        return request
+
+    def status(self, request):
+        return self.mailbox.status(request.id)
+
+    def allocate(self, request, mib):
+        env = {"CUDA_MPS_PIPE_DIRECTORY": str(self.mailbox.tenant_pipe(request))}
+        command = [self.sim.gpu_alloc, str(mib), "--hold"]
+        process = subprocess.Popen(
+            command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        self.cleanup.enter_context(process)
+        self.cleanup.callback(process.terminate)
+        process.said = process.stdout.readline()
+        return process
+
+    def is_at_work(self, process):
+        return process.pid in [each["pid"] for each in self.sim.status()["gpus"][0]["processes"]]
+
+
+@pytest.fixture
+def node(monkeypatch):
+    monkeypatch.setattr(keeper, "_GLANCE_SECONDS", 0.05)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as cleanup:
+        yield Node(Path(folder), cleanup)
+
+
+def eventually(condition):
+    assert wait_until(condition, 60)
+
+
+def test_a_dead_daemon_comes_back_with_its_limit_in_the_same_folder(node):
+    request = node.engage("a")
+    folder = node.mailbox.tenant_pipe(request).stat()
+
+    node.sim.kill_mps()
+    eventually(lambda: node.status(request).restarts == 1 and node.status(request).ready)
+
+    assert "MPS limit of 2000 MiB" in node.allocate(request, 1701).said
+    assert os.path.samestat(folder, node.mailbox.tenant_pipe(request).stat())
+
+
+def test_a_new_supervisor_adopts_the_daemons_and_ends_those_released_meanwhile(node):
+    staying, leaving = node.engage("a"), node.engage("b")
+    tenant, pid = node.allocate(staying, 100), node.status(staying).pid
+
+    node.stop()
+    node.client.release([leaving.id])
+    node.start()
+    eventually(lambda: node.status(leaving) is None)
+
+    assert [daemon["pid"] for daemon in node.sim.status()["mpsDaemons"]] == [pid]
+    assert node.is_at_work(tenant)
+
+
+def test_nothing_that_a_tenant_puts_in_its_pipe_directory_turns_us_on_a_neighbour(node):
+    own, other = node.engage("a"), node.engage("b")
+    neighbour = node.allocate(other, 100)
+    pipe = node.mailbox.tenant_pipe(own)
+
+    (pipe / "nvidia-cuda-mps-control.pid").write_text(f"{node.status(other).pid}\n")
+    for name in ("control_privileged", "control"):
+        (pipe / "link").symlink_to(node.mailbox.tenant_pipe(other) / name)
+        (pipe / "link").rename(pipe / name)
+    eventually(lambda: node.status(own).restarts == 1 and node.status(own).ready)
+    node.client.release([own.id])
+
+    assert node.is_at_work(neighbour)
+    assert node.status(other).restarts == 0
+
+
+def test_touching_the_shared_socket_restarts_nothing(node):
+    first = node.engage("a", MpsRole.SHARED)
+
+    os.utime(node.mailbox.tenant_pipe(first) / "control", (1, 1))
+    second = node.engage("b", MpsRole.SHARED)
+
+    assert (node.status(first).restarts, node.status(first).pid) == (0, node.status(second).pid)
+
+
+def test_a_stalled_daemon_takes_no_new_tenant_and_keeps_its_old_ones(node, monkeypatch):
+    request = node.engage("a", MpsRole.SHARED)
+    tenant = node.allocate(request, 100)
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as silent, monkeypatch.context() as patch:
+        silent.connect(str(node.mailbox.tenant_pipe(request) / "control"))
+        patch.setattr(keeper, "_CHECK_SECONDS", 0)
+        patch.setattr(mps_v2, "TIMEOUT_SECONDS", 0.3)
+        eventually(lambda: "did not answer" in node.status(request).error)
+        with pytest.raises(AliquotError, match="did not answer"):
+            node.engage("b", MpsRole.SHARED)
+    eventually(lambda: node.status(request).ready)
+
+    assert node.status(request).restarts == 0
+    assert node.is_at_work(tenant)
+
+
+def test_a_server_that_keeps_crashing_shows_in_the_status(node):
+    request = node.engage("a")
+
+    for count in (1, 2, 3):
+        assert node.allocate(request, 100).said.startswith("holding")
+        node.sim.crash_servers()
+        eventually(lambda count=count: node.status(request).server_failures == count)
+
+    eventually(lambda: "keeps exiting" in node.status(request).error)
+
+
+def test_only_servers_that_were_not_told_to_go_count_as_failed(tmp_path):
+    daemon = Daemon(tmp_path, lambda: None)
+    (tmp_path / "log").mkdir()
+
+    def logged(*lines):
+        with (tmp_path / "log/control.log").open("a") as log:
+            log.writelines(f"[2026-01-02 03:04:05.678 Control  7805] {line}\n" for line in lines)
+        return daemon.new_server_failures()
+
+    assert logged("Server 1 exited with status 1", "Server 2 exited with status 0") == 2
+    assert logged("Force shutting down server 3", "Try shutting down server 4, backoff is on") == 0
+    assert logged("Server 3 exited with status 0", "Server 4 exited with status 0") == 0
+    assert logged("Cmd:[x] Server 5 exited with status 1") == 0
+
+
+def test_a_v3_server_that_died_is_replaced_with_every_namespace_and_its_limit(node):
+    requests = [node.engage(name, MpsRole.NAMESPACE, compute_percent=25) for name in "ab"]
+    program = programs.find(node.host, node.folder, mps_v2.PROGRAM)
+    control = mps_v3.Control(*program, node.mailbox.line(requests[0].daemon))
+
+    def restored():
+        with contextlib.suppress(AliquotError):
+            for name in ("na", "nb"):
+                control.verify(name, 25)
+            return control.server_status() == "Ready"
+        return False
+
+    node.sim.crash_servers()
+    eventually(lambda: node.status(requests[0]).server_failures == 1)
+
+    eventually(restored)
+    assert node.is_at_work(node.allocate(requests[1], 100))
+
+
+def test_a_v3_server_that_lives_is_never_deleted_for_its_status(node, monkeypatch):
+    tenant = node.allocate(node.engage("a", MpsRole.NAMESPACE), 100)
+    monkeypatch.setattr(mps_v3.Control, "server_status", lambda _: "Fault")
+    monkeypatch.setattr(services, "_SERVER_SECONDS", 0)
+
+    with pytest.raises(AliquotError, match="the MPS server is Fault, not Ready"):
+        node.engage("b", MpsRole.NAMESPACE)
+
+    assert node.is_at_work(tenant)
+
+
+def test_a_request_of_a_later_release_ends_no_work(node):
+    request = node.engage("a")
+    tenant = node.allocate(request, 100)
+
+    later = msgspec.to_builtins(request) | {"role": "novel"}
+    (node.mailbox.folder / "requests/a.json").write_bytes(msgspec.json.encode(later))
+    node.engage("b")
+
+    assert node.status(request).ready
+    assert node.is_at_work(tenant)

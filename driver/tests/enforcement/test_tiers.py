@@ -1,0 +1,66 @@
+import pytest
+
+from aliquot import sim
+from aliquot.enforcement.tiers import Prober
+from aliquot.hardware.discovery import Scanner
+from aliquot.hardware.nvml import Nvml
+
+
+def probe(tmp_path, profile="", before=lambda host, control: None):
+    spec = tmp_path / "profile.yaml"
+    spec.write_text(f"{{base: l4x2, {profile}}}")
+    host, control = sim.simulate(str(spec), tmp_path), sim.control(str(spec), tmp_path)
+    inventory = Scanner(host, Nvml(host)).scan()
+    before(host, control)
+    found = Prober(host, tmp_path / "run").abilities(inventory.driver, inventory.gpus[0])
+    assert not [entry for entry in host.cgroup_root.iterdir() if entry.is_dir()]
+    assert all(limits == ["0", "max"] for limits in control.status()["gpus"][0]["cgroupLimits"].values())
+    return found
+
+
+@pytest.mark.parametrize(
+    ("profile", "tier", "sm_sharing", "reason"),
+    [
+        ("", "kernel", True, "(dmem) was set and read back"),
+        ("cgroupBackend: misc", "kernel", True, "(misc) was set and read back"),
+        ("cgroupBackend: none", "mps", True, "controller is not enabled"),
+        ("allGpus: {persistence: false}", "mps", True, "persistence mode is off"),
+        ("driver: 580", "mps", True, "came with r615"),
+        ("driver: 550", "mps", False, "came with r615"),
+        ("driver: 580, allGpus: {computeCapability: '6.0'}", "none", False, "Volta"),
+        ("allGpus: {computeMode: EXCLUSIVE_PROCESS}", "none", False, "-c DEFAULT"),
+        ("allGpus: {memoryMiB: unknown}", "none", False, "how much memory"),
+        ("allGpus: {model: h100, mig: [1g.10gb]}", "hardware", False, "MIG"),
+    ],
+)
+def test_each_gpu_gets_the_strongest_tier_that_works_and_the_reason(
+    tmp_path, profile, tier, sm_sharing, reason
+):
+    found = probe(tmp_path, profile)
+
+    assert (found.enforcement, found.sm_sharing, found.burst) == (tier, sm_sharing, tier == "kernel")
+    assert reason in found.reason
+
+
+@pytest.mark.parametrize("fault", ["reject", "ignore"])
+def test_a_new_enough_driver_whose_limits_do_not_work_is_not_trusted(tmp_path, fault):
+    found = probe(tmp_path, before=lambda _, control: control.cgroup_limits(fault))
+
+    assert (found.enforcement, found.cgroup_limits) == ("mps", False)
+    assert "a trial cgroup limit failed" in found.reason
+
+
+def test_cgroup_v1_leaves_mps(tmp_path):
+    found = probe(tmp_path, before=lambda host, _: (host.cgroup_root / "cgroup.controllers").unlink())
+
+    assert found.enforcement == "mps"
+    assert "not cgroup v2" in found.reason
+
+
+@pytest.mark.parametrize(("driver", "tier"), [(615, "kernel"), (580, "none")])
+def test_without_the_mps_programs_nothing_that_needs_them_is_offered(tmp_path, driver, tier):
+    found = probe(
+        tmp_path, f"driver: {driver}", lambda host, _: host.driver.program("nvidia-cuda-mps-control").unlink()
+    )
+
+    assert (found.enforcement, found.sm_sharing, found.burst) == (tier, False, False)
