@@ -57,7 +57,7 @@ class Store:
 
     def records(self) -> list[PreparedClaim]:
         """Every prepared claim, another plugin's included. One `stat` if nothing has changed."""
-        if self._claims.stat().st_mtime_ns != self._scanned_mtime:
+        if self._mtime() != self._scanned_mtime:
             self.reload()
         with self._mutex:
             return [entry.record for entry in self._entries.values() if entry.record]
@@ -80,7 +80,7 @@ class Store:
 
     def reload(self) -> None:
         with self._mutex:
-            mtime = self._claims.stat().st_mtime_ns
+            mtime = self._mtime()
             # A later change within the same tick of the file system's clock would leave the time as it is.
             self._scanned_mtime = mtime if abs(time.time_ns() - mtime) > _CLOCK_TICK_NS else 0
             names = (entry.name.removesuffix(".json") for entry in os.scandir(self._claims))
@@ -174,6 +174,13 @@ class Store:
     def discard_receipt(self, receipt: PreparedClaim) -> None:
         if receipt.released:
             self._receipt_path(receipt.claim.uid, receipt.released).unlink(missing_ok=True)
+
+    def _mtime(self) -> int:
+        try:
+            return self._claims.stat().st_mtime_ns
+        except FileNotFoundError:
+            self._claims.mkdir(parents=True, exist_ok=True)
+            return self._claims.stat().st_mtime_ns
 
     def _path(self, uid: str) -> Path:
         return self._claims / f"{uid}.json"

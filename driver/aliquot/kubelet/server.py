@@ -30,21 +30,23 @@ class KubeletServer:
         self._registration = grpc.server(
             ThreadPoolExecutor(2, "registration"), [self._registration_handler()]
         )
-        self._probes = (
-            _Probe(sockets.registration, f"/{_REGISTRATION}/GetInfo"),
-            _Probe(sockets.dra, f"/{dra.service_name('v1')}/NodePrepareResources"),
-        )
+        self._probes: dict[Path, _Probe] = {}
         self.registered = False
         self._refusal = ""
 
     def start(self) -> None:
         self._sockets.claim()
-        for server, path in (
-            (self._dra, self._sockets.dra),
-            (self._registration, self._sockets.registration),
-        ):
-            server.add_insecure_port(f"unix:{path}")
-            server.start()
+        self._serve(self._dra, self._sockets.dra, f"/{dra.service_name('v1')}/NodePrepareResources")
+
+    def register(self) -> None:
+        """From now on the kubelet calls this plugin, and not one that registered earlier."""
+        if self._sockets.registration not in self._probes:
+            self._serve(self._registration, self._sockets.registration, f"/{_REGISTRATION}/GetInfo")
+
+    def _serve(self, server: grpc.Server, path: Path, probed_method: str) -> None:
+        server.add_insecure_port(f"unix:{path}")
+        server.start()
+        self._probes[path] = _Probe(path, probed_method)
 
     def stop(self) -> None:
         """Deregisters, then lets calls in flight finish. A stopped server removes its own socket."""
@@ -52,14 +54,14 @@ class KubeletServer:
         stopped = self._dra.stop(_GRACE_SECONDS)
         self._stream.close()
         stopped.wait()
-        for probe in self._probes:
+        for probe in self._probes.values():
             probe.close()
 
     def check(self) -> None:
-        """Raises unless both sockets answer, as they would for the kubelet."""
+        """Raises unless its sockets answer, as they would for the kubelet."""
         if self._refusal:
             raise AliquotError(f"the kubelet refused the plugin: {self._refusal}")
-        for probe in self._probes:
+        for probe in list(self._probes.values()):
             probe.check()
 
     def _registration_handler(self) -> grpc.GenericRpcHandler:

@@ -137,6 +137,9 @@ class Node:
             log.info("leading")
             self._publisher.loop.wake()
             self._upkeep.wake()
+        # A plugin that can't work must not take the kubelet's calls from one that can.
+        if self.lease.held() or not self._publisher.problem:
+            self._server.register()
 
     def _cluster_changed(self) -> None:
         self.offering.cluster_changed()

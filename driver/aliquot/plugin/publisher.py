@@ -70,6 +70,10 @@ class Publisher:
             return
         wanted = self._wanted(snapshot, snapshot.features)
         leading = self._leading()
+        if not leading and snapshot.inventory.problem and self._has_devices():
+            raise AliquotError(
+                f"the running plugin has GPUs, and this one none: {snapshot.inventory.problem}"
+            )
         state: object = (wanted, leading and self._cluster.slices.items, node["uid"])
         if state != self._confirmed or not self._cluster.slices.synced:
             if not leading:
@@ -94,6 +98,9 @@ class Publisher:
                 slices.render(self._pool, snapshot.catalog, snapshot.config, offers, features),
             )
         return self._rendered[1]
+
+    def _has_devices(self) -> bool:
+        return any(item["spec"].get("devices") for item in self._cluster.own_slices())
 
     def _is_stored(self, wanted: list[Json], node_uid: str) -> bool:
         return self._cluster.slices.synced and reconciler.matches(

@@ -15,6 +15,7 @@ from aliquot.system.loops import Loop
 
 _RECOVERY_SECONDS = 30
 _UNSETTLED_SECONDS = 3
+_SOON_SECONDS = 1
 _MPS_SECONDS = 2
 
 
@@ -35,11 +36,14 @@ class Upkeep:
         self._sockets = sockets
         self._active = active
         self._told: dict[str, tuple[int, int]] = {}
+        self._swept = False
         # Apart, so that an API outage holds up nothing that is local.
         self._mending = Loop(
             "mend", self._mend, lambda: _UNSETTLED_SECONDS if recovery.unsettled else _RECOVERY_SECONDS
         )
-        self._sweeping = Loop("sweep", self._sweep, _RECOVERY_SECONDS)
+        self._sweeping = Loop(
+            "sweep", self._sweep, lambda: _RECOVERY_SECONDS if self._swept else _SOON_SECONDS
+        )
         self.loops = [self._mending, self._sweeping, Loop("mps", self._tell_tenants, _MPS_SECONDS)]
 
     def wake(self) -> None:
@@ -57,12 +61,13 @@ class Upkeep:
             self._sockets.remove_stale()
 
     def _sweep(self) -> None:
-        if self._active():
+        self._swept = self._active() and self._pods.synced
+        if self._swept:
             self._recovery.rebuild()
             self._recovery.sweep(self._runs)
 
     def _runs(self, claim: ClaimRef) -> bool:
-        return not self._pods.synced or any(pod.phase == "Running" for pod in self._pods.using(claim))
+        return any(pod.phase == "Running" for pod in self._pods.using(claim))
 
     def _tell_tenants(self) -> None:
         if not self._active() or not self._pods.synced:

@@ -23,6 +23,7 @@ DAMAGE = {
     "garbled": lambda path: path.write_bytes(b'{"claim": "\xff"}'),
     "another's": lambda path: path.write_bytes(path.read_bytes().replace(b'"uid-', b'"other-')),
     "deleted": lambda path: path.unlink(),
+    "deleted with its folder": lambda path: shutil.rmtree(path.parent),
 }
 
 
@@ -104,7 +105,7 @@ def test_a_gpu_whose_state_is_unknown_takes_no_claim_until_that_is_rebuilt(stage
 
     assert plugin.store.load(claim.uid).grants == before.grants
     [report] = stage.damage
-    assert ("missing" if damage == "deleted" else f"damaged/{claim.uid}.json") in report
+    assert ("missing" if "deleted" in damage else f"damaged/{claim.uid}.json") in report
     with pytest.raises(Overlap, match=claim.name):
         plugin.prepare(*stage.claim(KERNEL, 16384))
     plugin.prepare(*stage.claim(KERNEL, 1024))

@@ -47,6 +47,7 @@ class Served:
         self.stream = HealthStream("node", lambda: self.faults)
         self.server = KubeletServer(self.sockets, self.claims, self.stream)
         self.server.start()
+        self.server.register()
         cleanup.callback(self.server.stop)
         cleanup.callback(self.claims.release.set)
         self.channel = cleanup.enter_context(grpc.insecure_channel(f"unix:{self.sockets.dra}"))

@@ -108,7 +108,10 @@ class Plugin:
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join()
-        self.node.lease.release()  # As the end of its process would.
+        # The end of its process would see to these. A watch ends only with the API server.
+        for loop in self.node.loops:
+            loop.stop(0 if loop.name in ("node", "slices", "pods") else PATIENCE)
+        self.node.lease.release()
 
     def probe(self, path):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

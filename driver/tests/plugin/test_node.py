@@ -16,10 +16,11 @@ from tests.plugin.running import PATIENCE, until
 
 
 def register(plugin, error=""):
+    until(plugin.settings.sockets.registration.exists)
     with grpc.insecure_channel(f"unix:{plugin.settings.sockets.registration}") as channel:
         status = pb.RegistrationStatus(plugin_registered=not error, error=error)
         channel.unary_unary("/pluginregistration.Registration/NotifyRegistrationStatus")(
-            status.SerializeToString()
+            status.SerializeToString(), timeout=PATIENCE, wait_for_ready=True
         )
     return plugin
 
@@ -111,7 +112,7 @@ def test_a_new_plugin_writes_nothing_until_the_old_one_has_gone_and_then_leads(a
     until(lambda: devices(api))
 
 
-def test_a_new_plugin_whose_slices_would_be_rejected_is_not_ready(api, make):
+def test_a_new_plugin_whose_slices_would_be_rejected_is_not_ready_and_takes_no_calls(api, make):
     def reject(item):
         if item["spec"]["devices"][0]["name"] != "probe":
             raise ApiError(422, "invalid attribute")
@@ -120,10 +121,24 @@ def test_a_new_plugin_whose_slices_would_be_rejected_is_not_ready(api, make):
     old = ready(make(instance_id="old").start())
     api.admit = reject
 
-    new = register(make(instance_id="new").start())
+    new = make(instance_id="new").start()
 
     until(lambda: new.probe("/readyz") == (503, "invalid attribute\n"))
     assert old.probe("/readyz")[0] == 200
+    assert not new.settings.sockets.registration.exists()
+
+
+def test_a_new_plugin_that_finds_no_driver_takes_over_only_if_the_old_one_ends(api, make):
+    old, new = ready(make(instance_id="old").start()), make("l4x2", instance_id="new")
+    new.sim.remove_driver()
+
+    new.start()
+
+    until(lambda: "the running plugin has GPUs" in new.probe("/readyz")[1])
+    assert not new.settings.sockets.registration.exists()
+    old.stop()
+    ready(new)
+    assert devices(api) == []
 
 
 def test_a_taint_whose_first_write_fails_is_written_again(api, make):
