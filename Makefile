@@ -3,13 +3,15 @@ BIN := .venv/bin
 READY := .venv/.installed
 PROTOS := $(wildcard protos/aliquot/kubelet/protos/*.proto)
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos
+GPU_PACKAGES := kubernetes msgspec nvidia-ml-py pytest pytest-timeout structlog
+GPU_PYTHONS ?= 3.11 3.12 3.13 3.14
 ENGINE ?= docker
 IMAGE ?= localhost/aliquot
 TAG ?= $(shell sed -n 's/^appVersion: //p' manifests/chart/Chart.yaml)
 INSTALL = helm upgrade --install aliquot manifests/chart --namespace aliquot --create-namespace \
   --set-string 'image.repository=$(IMAGE),image.tag=$(TAG)'
 
-.PHONY: help venv demo up down kubectl test test-unit lint format generate image gke kind
+.PHONY: help venv demo up down kubectl test test-unit test-gpu wheels lint format generate image gke kind
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -39,6 +41,23 @@ test: $(READY) ## Run the unit and end-to-end tests (Linux, root)
 
 test-unit: $(READY) ## Run the tests that need no cluster
 	$(BIN)/pytest driver/tests $(ARGS)
+
+# With dist/wheels this needs no network, no venv module and no pip on the machine.
+test-gpu: $(if $(wildcard dist/wheels),,$(READY)) ## Prove the limits on a real, idle GPU: make test-gpu ARGS='--gpu 1'
+ifeq ($(wildcard dist/wheels),)
+	$(BIN)/python -m e2e.hardware $(ARGS)
+else
+	@libs=$$(mktemp -d) && trap 'rm -r "$$libs"' EXIT && set -- dist/wheels/pip-*.whl && \
+	  $(PYTHON) "$$1/pip" install --quiet --root-user-action ignore --no-warn-conflicts --no-index \
+	    --find-links dist/wheels --constraint constraints.txt --target "$$libs" $(GPU_PACKAGES) && \
+	  PYTHONPATH="driver:$$libs" $(PYTHON) -S -m e2e.hardware $(ARGS)
+endif
+
+wheels: $(READY) ## Fetch into dist/wheels what test-gpu needs on a machine with no network
+	for version in $(GPU_PYTHONS); do \
+	  $(BIN)/pip download --quiet --only-binary :all: --python-version $$version --constraint constraints.txt \
+	    --dest dist/wheels pip $(GPU_PACKAGES) || exit; \
+	done
 
 lint: $(READY) ## Check style, types, layers and generated files
 	$(BIN)/ruff check

@@ -1,0 +1,262 @@
+"""One GPU under Aliquot's own discovery, tiers, MPS supervisor, hook and sampler, with no cluster."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import uuid
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aliquot import sim
+from aliquot.claims import plan
+from aliquot.config.node import NodeConfig, TierChoice, refers_to
+from aliquot.enforcement import mps_client, programs
+from aliquot.enforcement.edits import LimitEdits
+from aliquot.enforcement.mps_client import MpsClient
+from aliquot.enforcement.supervisor import Supervisor
+from aliquot.enforcement.tiers import Prober
+from aliquot.hardware import processes
+from aliquot.hardware.discovery import Scanner
+from aliquot.hardware.host import Host, load_pynvml
+from aliquot.hardware.nvml import Nvml
+from aliquot.hardware.toolkit import MPS_CONTAINER_PIPE
+from aliquot.kube.pods import Pod
+from aliquot.model.allocation import Assignment, ClaimRef
+from aliquot.model.claim_config import ComputeMode, GpuConfig
+from aliquot.model.device import Catalog, Enforcement
+from aliquot.model.errors import AliquotError
+from aliquot.model.quantity import MIB
+from aliquot.model.share import PreparedClaim
+from aliquot.publish import catalog as catalogs
+from aliquot.system import clock, commands
+from aliquot.system.loops import wait_until
+from aliquot.usage.sample import Sample
+from aliquot.usage.sampler import Sampler
+from e2e.hardware.tenant import Tenant
+
+SHARE_MIB = 3072
+CONTEXT_MIB = 1024
+"""More than any CUDA context takes."""
+PIPE = "CUDA_MPS_PIPE_DIRECTORY"
+_NEEDED_MIB = 3 * SHARE_MIB
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # The kernel fixes this inode number.
+
+
+class Unavailable(Exception):
+    """This machine can't show that."""
+
+
+class Station:
+    def __init__(self, gpu: str, *, simulate: str = "", driver_root: Path = Path("/")):
+        self.simulated = bool(simulate)
+        # Short, for the sockets' sake, and open to tenants of other UIDs.
+        self.folder = Path(tempfile.mkdtemp(prefix="aliquot-", dir="/tmp"))
+        self.folder.chmod(0o755)
+        try:
+            self._connect(simulate, driver_root)
+            self._discover(gpu)
+        except BaseException:
+            shutil.rmtree(self.folder)
+            raise
+        self.tenants: list[Tenant] = []
+        self.mps = MpsClient(self.host, self.folder)
+        self._edits = LimitEdits(self.host, self.folder, self.folder / "bin", Path("/dev/shm"))
+        self._edits.refresh()
+        self._supervisor = Supervisor(self.host, self.folder)
+        self._supervising = threading.Thread(target=self._supervisor.run, daemon=True)
+        self._supervising.start()
+
+    def _connect(self, simulate: str, root: Path) -> None:
+        if simulate:
+            self.host = sim.simulate(simulate, self.folder / "sim")
+            self.alloc = [str(sim.control(simulate, self.folder / "sim").gpu_alloc)]
+        else:
+            self.host = Host(load_nvml=partial(load_pynvml, root), driver_root=root, host_driver_root=root)
+            program = shutil.copyfile(Path(__file__).with_name("cuda_alloc.py"), self.folder / "alloc.py")
+            program.chmod(0o644)
+            self.alloc = [os.path.realpath(sys.executable), "-S", str(program)]
+        self.nvml = Nvml(self.host, timeout=30)
+
+    def _discover(self, reference: str) -> None:
+        self.scanner = Scanner(self.host, self.nvml)
+        self.inventory = self.scanner.scan()
+        if self.inventory.driver is None or not self.inventory.gpus:
+            raise AliquotError(self.inventory.problem)
+        found = [gpu for gpu in self.inventory.gpus if refers_to(reference.lower(), gpu)]
+        if not found:
+            indices = ", ".join(str(gpu.index) for gpu in self.inventory.gpus)
+            raise AliquotError(f"there is no GPU {reference}; this machine has {indices}")
+        self.driver, self.gpu = self.inventory.driver, found[0]
+        if self.gpu.mig_enabled or self.gpu.allocatable_mib < _NEEDED_MIB + CONTEXT_MIB:
+            raise AliquotError(f"GPU {reference} is in MIG mode, or too small; choose one of 11 GiB or more")
+        self.foreign_mib = self.used_mib()
+        if self.foreign_mib > CONTEXT_MIB:
+            raise AliquotError(f"GPU {reference} is in use, and these tests fill it; choose an idle one")
+        self.abilities = Prober(self.host, self.folder).abilities(self.driver, self.gpu)
+
+    def describe(self) -> str:
+        return (
+            f"{'SIMULATED ' if self.simulated else ''}{self.gpu.product_name}, {self.gpu.total_mib} MiB, "
+            f"driver {self.driver.version}, tier {self.abilities.enforcement} ({self.abilities.reason})"
+        )
+
+    def used_mib(self) -> int:
+        seen = processes.occupancy(self.nvml, self.gpu, 0)
+        return (seen.total_bytes - seen.reserved_bytes - seen.free_bytes) // MIB
+
+    def catalog(self, tier: str = "", *, burst: bool = False) -> Catalog:
+        config = NodeConfig(
+            gpus=(self.gpu.pci_bus_id,),
+            enforcement=TierChoice.MPS if tier == Enforcement.MPS else TierChoice.AUTO,
+            burst=burst,
+        )
+        return catalogs.build(self.inventory, config, lambda _: self.abilities, catalogs.Rivals(), {})
+
+    def admit(
+        self, tier: str, mode: str, mib: int = SHARE_MIB, *, burst: bool = False, **config: Any
+    ) -> Tenant:
+        """Prepares a claim and "starts" its container. `config` has further fields of GpuConfig."""
+        catalog = self.catalog(tier, burst=burst)
+        able = catalog.gpus[self.gpu.name].abilities
+        if able.enforcement != tier:
+            raise Unavailable(f"no {tier} tier: {able.reason}")
+        if (mode == ComputeMode.SM_SHARING and not able.sm_sharing) or (burst and not able.burst):
+            raise Unavailable(f"this driver's MPS can't serve {'burst' if burst else mode}")
+        tenant = self._start(self._plan(catalog, mib, GpuConfig(ComputeMode(mode), **config)))
+        assert tenant.grant.enforcement == tier
+        return tenant
+
+    def admit_whole(self) -> Tenant:
+        return self._start(self._plan(self.catalog(), None, GpuConfig()))
+
+    def _plan(self, catalog: Catalog, mib: int | None, wish: GpuConfig) -> PreparedClaim:
+        uid = str(uuid.uuid4())
+        asked = Assignment("gpu", "node", self.gpu.name, uid, mib, config=wish)
+        return PreparedClaim(
+            claim=ClaimRef("test", f"claim-{len(self.tenants)}", uid),
+            grants=plan.grants(uid, [asked], catalog),
+            boot_id="",
+            # Only root may run a multi-user daemon, which older drivers are not asked for.
+            driver_version=self.driver.version if os.geteuid() == 0 else "0",
+            prepared=clock.now(""),
+        )
+
+    def _start(self, record: PreparedClaim) -> Tenant:
+        (grant,), requests = record.grants, mps_client.requests(record)
+        edits = self._edits.of(record.claim, grant, next(iter(requests), None), shared_shm=False)
+        env = self.bare_environment() | dict(entry.split("=", 1) for entry in edits.get("env", ()))
+        env[grant.variable] = "set"
+        for mount in edits.get("mounts", ()):
+            assert mount["containerPath"] == MPS_CONTAINER_PIPE
+            env[PIPE] = mount["hostPath"]
+        cgroups = self.make_cgroups(grant.id) if grant.cgroup_limits else []
+        tenant = Tenant(record, env, cgroups, self.alloc, self.used_mib)
+        self.tenants.append(tenant)
+        self.mps.engage(requests)
+        for hook in edits["hooks"]:
+            tenant.run_hook(hook, Path(tempfile.mkdtemp(dir=self.folder)))
+        return tenant
+
+    def bare_environment(self) -> dict[str, str]:
+        """This GPU alone, and a pipe that leads nowhere, so that no daemon of the machine's is joined."""
+        env = self.host.driver.environment(self.folder)
+        libraries = filter(None, (env["LD_LIBRARY_PATH"], os.environ.get("LD_LIBRARY_PATH")))
+        return env | {
+            "LD_LIBRARY_PATH": ":".join(libraries),
+            "CUDA_VISIBLE_DEVICES": self.gpu.uuid,
+            PIPE: str(self.folder / "no-pipe"),
+        }
+
+    def make_cgroups(self, name: str) -> list[Path]:
+        """The hook finds a process's cgroup in /proc, so a simulated one needs a real twin."""
+        mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
+        real = [Path(mount[1]) for mount in mounts if mount[2] == "cgroup2"][:1] if self.simulated else []
+        if self.simulated and not (real and os.access(real[0], os.W_OK)):
+            raise Unavailable("cgroup limits need root and a cgroup v2 hierarchy")
+        folders = [root / f"aliquot-test-{name}" for root in (*real, self.host.cgroup_root)]
+        for folder in folders:
+            folder.mkdir()
+        return folders
+
+    def remove_cgroups(self, folders: list[Path]) -> None:
+        """A limit that is left behind would leak, or pass to a later cgroup."""
+        if folders:
+            self.memory_limits(folders[-1], "--set", "--soft-limit", "0", "--hard-limit", "max")
+        for folder in folders:
+            if folder.is_relative_to(self.folder):
+                shutil.rmtree(folder, ignore_errors=True)
+            else:
+                wait_until(lambda folder=folder: not (folder / "cgroup.procs").read_text(), 10)
+                folder.rmdir()
+
+    def memory_limits(self, cgroup: Path, *arguments: str) -> str:
+        smi = programs.find(self.host, self.folder, "nvidia-smi")
+        argv = [smi.path, "memory-limits", *arguments, "-n", cgroup, "-i", self.gpu.uuid]
+        return commands.run(argv, smi.env, 30, check=False)
+
+    def require_other_users(self) -> None:
+        with contextlib.suppress(OSError):
+            trial = subprocess.run(
+                [*self.alloc, "--help"], user=1000, cwd="/", capture_output=True, check=False
+            )
+            if trial.returncode == 0:
+                return
+        raise Unavailable(f"other UIDs need root, and the right to run {self.alloc[0]}")
+
+    def sample(self, *, claimless: Tenant | None = None) -> Sample:
+        """What the watchdog would see, were each tenant a pod. All but the cgroups' names is real."""
+        proc = Path(tempfile.mkdtemp(dir=self.folder))
+        pods = []
+        for tenant in self.tenants:
+            claim = tenant.record.claim
+            pods.append(Pod("test", claim.name, claim.uid, () if tenant is claimless else (claim.name,)))
+            for process in tenant.processes:
+                (entry := proc / str(process.pid)).mkdir()
+                (entry / "cgroup").write_text(f"0::/kubepods/pod{claim.uid}\n")
+                for name in ("stat", "comm"):
+                    (entry / name).symlink_to(f"/proc/{process.pid}/{name}")
+        for other in Path("/proc").glob("[0-9]*"):
+            if not (proc / other.name).exists():
+                (proc / other.name).symlink_to(other)
+        sampler = Sampler(
+            self.nvml,
+            catalog=self.catalog,
+            records=lambda: [tenant.record for tenant in self.tenants],
+            pods=lambda: pods,
+            interval=lambda: 2,
+            mps_root=self.mps.mailbox.folder,
+            proc=proc,
+        )
+        sample = sampler.sample()
+        ours = {process.pid for tenant in self.tenants for process in tenant.processes}
+        listed = processes.compute_memory(self.nvml, self.gpu).keys()
+        if not ours & listed and Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE:
+            raise Unavailable("NVML does not list this container's PIDs; give it the host's PID namespace")
+        return sample
+
+    def release(self, tenant: Tenant) -> None:
+        """Unprepares its claim, whether or not its processes have ended."""
+        self.mps.release([tenant.grant.id] if tenant.grant.mps else [])
+
+    def clear(self) -> None:
+        """MPS ends the GPU work first: a client that is killed in mid-kernel can hang the GPU."""
+        tenants, self.tenants = self.tenants, []
+        self.mps.release(tenant.grant.id for tenant in tenants if tenant.grant.mps)
+        for tenant in tenants:
+            tenant.stop()
+            self.remove_cgroups(tenant.cgroups)
+        wait_until(lambda: self.used_mib() <= self.foreign_mib + 8, 15)
+
+    def close(self) -> None:
+        try:
+            self.clear()
+        finally:
+            self._supervisor.stop()
+            self._supervising.join(30)
+            self.nvml.close()
+            shutil.rmtree(self.folder, ignore_errors=True)
