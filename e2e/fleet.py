@@ -98,7 +98,8 @@ def claim(name: str, *, gpus: int = 1, mib: int | None = None) -> Object:
 def pod(name: str, *claims: str, requests: Mapping[str, str] | None = None, **spec: Any) -> Object:
     """With no grace period, as no kubelet would end one."""
     manifest = builders.pod(name, *claims, **{"terminationGracePeriodSeconds": 0, **spec})
-    manifest["spec"]["containers"][0]["resources"]["requests"] = dict(requests or {})
+    if requests:
+        manifest["spec"]["containers"][0]["resources"]["requests"] = dict(requests)
     return manifest
 
 

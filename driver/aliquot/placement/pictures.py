@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from aliquot.placement.occupancy import Gpu
 
 LEGEND = "Each mark is a GPU:  · free  ▃ partly reserved  █ taken  x takes no claims"
-BAR_LEGEND = "█ used  ▒ reserved  ▓ used beyond what is reserved  · free"
+BAR_LEGEND = "█ used  ▒ reserved  ! used beyond what is reserved  · free"
 _LEVELS = "▁▂▃▄▅▆▇"
 
 
@@ -35,4 +35,4 @@ def bar(used: int | None, reserved: int, capacity: int, width: int = 20) -> str:
         return width if amount >= capacity else min(width - 1, max(1, round(amount * width / capacity)))
 
     inside, held = marks(min(used or 0, reserved)), marks(reserved)
-    return ("█" * inside + "▒" * (held - inside) + "▓" * (marks(used or 0) - held)).ljust(width, "·")
+    return ("█" * inside + "▒" * (held - inside) + "!" * (marks(used or 0) - held)).ljust(width, "·")

@@ -100,7 +100,7 @@ def test_an_unknown_node_is_an_error_and_no_gpus_is_explained():
 
 @pytest.mark.parametrize(
     ("used", "reserved", "picture"),
-    [(None, 1, "▒···"), (0, 99, "▒▒▒·"), (50, 100, "██▒▒"), (75, 25, "█▓▓·"), (300, 200, "████")],
+    [(None, 1, "▒···"), (0, 99, "▒▒▒·"), (50, 100, "██▒▒"), (75, 25, "█!!·"), (300, 200, "████")],
 )
 def test_a_bar_hides_neither_a_little_nor_the_last_free_part(used, reserved, picture):
     assert pictures.bar(used, reserved, 100, width=4) == picture

@@ -200,3 +200,23 @@ def test_the_text_is_short_on_a_large_cluster_and_carries_no_control_characters(
     assert "… and 2 more; --all lists them" in short
     assert sum(line.startswith("n") for line in full) == 12
     assert "\x1b" not in "".join(full)
+
+
+def test_a_volume_ties_the_pod_to_its_zone_and_an_unbound_one_is_noted():
+    world = World()
+    world.add_node("b", manifest=fleet.node("b", {"zone": "x"}))
+    zone = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "In", "values": ["x"]}]}]}
+    world.lists["volumes"] = [{"metadata": {"name": "disk"}, "spec": {"nodeAffinity": {"required": zone}}}]
+    world.lists["volume_claims"] = [
+        {"metadata": {"name": "data"}, "spec": {"volumeName": "disk"}},
+        {"metadata": {"name": "scratch"}},
+    ]
+    volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in ("data", "scratch")]
+
+    answer = world.why(gpus(1), volumes=volumes)
+
+    assert [(node.name, node.reasons) for node in answer.nodes] == [
+        ("b", []),
+        ("a", ["the volume of data cannot be reached from it"]),
+    ]
+    assert "scratch is not bound" in answer.notes[0]

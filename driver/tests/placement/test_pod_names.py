@@ -1,0 +1,30 @@
+from types import SimpleNamespace
+
+import pytest
+
+from aliquot.cli import reports
+from aliquot.model.errors import AliquotError
+
+READER = SimpleNamespace(pod=lambda *where: where, api=SimpleNamespace(namespace="own"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "flag", "namespace"),
+    [
+        ("web", None, "own"),
+        ("web", "a", "a"),
+        ("a/web", None, "a"),
+        ("a/web", "a", "a"),
+        ("pod/web", "a", "a"),
+    ],
+)
+def test_a_pod_is_named_as_kubectl_or_the_reports_print_it(typed, flag, namespace):
+    assert reports.find_pod(READER, typed, flag) == (namespace, "web")
+
+
+@pytest.mark.parametrize(
+    ("typed", "flag"), [("", None), ("a/", None), ("/web", None), ("a/b/c", None), ("a/web", "b")]
+)
+def test_an_unclear_name_is_refused(typed, flag):
+    with pytest.raises(AliquotError, match=r"write NAME|give the namespace once"):
+        reports.find_pod(READER, typed, flag)
