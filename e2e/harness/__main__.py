@@ -36,6 +36,7 @@ def _up(flavour: str, profile: str, config: Path | None) -> None:
     print(
         f"Kubernetes {cluster.flavour.version} is up; logs are in {cluster.node.logs}\n"
         "  make kubectl ARGS='apply -f manifests/examples/fraction.yaml'\n"
+        "  make kubectl ARGS='wait --for=condition=Ready pod/fraction'\n"
         "  make kubectl ARGS='exec fraction -- gpu-alloc 8000'\n"
         f"  export KUBECONFIG={cluster.kubeconfig}   # for your own tools\n"
         "  make down"
@@ -83,5 +84,7 @@ def main(arguments: list[str]) -> None:
 if __name__ == "__main__":
     try:
         main(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
     except (HarnessError, OSError) as error:
         sys.exit(f"error: {error}")
