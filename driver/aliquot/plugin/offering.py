@@ -9,6 +9,7 @@ from functools import partial
 import structlog
 
 from aliquot.config import file as config_file
+from aliquot.config.last_good import LastGood
 from aliquot.config.node import NodeConfig, selects
 from aliquot.enforcement.edits import LimitEdits
 from aliquot.enforcement.tiers import Prober
@@ -67,7 +68,7 @@ class Offering:
         self._prober = Prober(host, settings.run_dir)
         self._scanned = threading.Event()
         self._parsed: tuple[object, NodeConfig] | None = None
-        self._last_good: NodeConfig | None = None
+        self._last_good = LastGood(settings.state_dir / "last-good-config.json")
         self._inputs: object = None
         self.boot_id = host.boot_id
         self.scanner = Scanner(host, nvml)
@@ -116,7 +117,8 @@ class Offering:
         try:
             config = self._config(node["labels"])
             snapshot = self._build(inventory, config, features)
-            self._last_good = config
+            if inventory.gpus:  # With none, splits that don't fit would pass.
+                self._last_good.remember(config)
         except AliquotError as error:
             snapshot = self._fall_back(inventory, features, error)
         before, self.snapshot = self.snapshot, snapshot
@@ -182,8 +184,8 @@ class Offering:
         """Whatever the config, running tenants are left alone."""
         cause = f"bad config in {self._settings.config_file}: {error}"
         try:
-            if self._last_good:
-                snapshot = self._build(inventory, self._last_good, features)
+            if self._last_good.config:
+                snapshot = self._build(inventory, self._last_good.config, features)
                 self._events.emit(
                     self._events.node, "InvalidConfig", f"{cause}. The last good one stays in force"
                 )
