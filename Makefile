@@ -11,7 +11,7 @@ TAG ?= $(shell sed -n 's/^appVersion: //p' manifests/chart/Chart.yaml)
 INSTALL = helm upgrade --install aliquot manifests/chart --namespace aliquot --create-namespace \
   --set-string 'image.repository=$(IMAGE),image.tag=$(TAG)'
 
-.PHONY: help venv demo up down kubectl test test-unit test-gpu wheels lint format generate image gke kind
+.PHONY: help venv demo up down kubectl test test-unit test-gpu wheels bench lint format generate image gke kind
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -58,6 +58,11 @@ wheels: $(READY) ## Fetch into dist/wheels what test-gpu needs on a machine with
 	  $(BIN)/pip download --quiet --only-binary :all: --python-version $$version --constraint constraints.txt \
 	    --dest dist/wheels pip $(GPU_PACKAGES) || exit; \
 	done
+
+bench: $(READY) ## Run the benchmarks (Linux, root); with TRACE=CSV, the packing one too
+	@status=0; for name in prepare scrape reports bill; do $(BIN)/python -m e2e.bench.$$name || status=1; done; \
+	  $(if $(TRACE),$(BIN)/python -m e2e.bench.packing '$(TRACE)' || status=1,echo 'No TRACE, so no packing benchmark: see docs/placement.md'); \
+	  exit $$status
 
 lint: $(READY) ## Check style, types, layers and generated files
 	$(BIN)/ruff check
