@@ -1,0 +1,206 @@
+"""How long Prepare takes beside its floor, and what the plugin costs in memory and when idle.
+
+docs/performance.md has the method. A missed target makes the exit status 1.
+"""
+
+import argparse
+import json
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from e2e.harness import Cluster, Driver, wait_for
+from e2e.harness.api import Object
+
+HELD = 100
+MANY = {"minimumShare": "256Mi", "maxShares": 128}
+FLAT_MIB = 2
+OUTAGE_SECONDS = 15
+WRITES = re.compile(
+    r'^apiserver_request_total\{.*resource="(?:resourceslices|resourceclaims|events|pods)"'
+    r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$',
+    re.MULTILINE,
+)
+
+
+class Row(NamedTuple):
+    what: str
+    value: float
+    unit: str = ""
+    most: float | None = None
+    """The target."""
+
+    @property
+    def missed(self) -> bool:
+        return self.most is not None and self.value > self.most
+
+    def __str__(self) -> str:
+        target = "" if self.most is None else f"≤ {self.most:g}{self.unit}{', MISSED' * self.missed}"
+        return f"| {self.what} | {round(self.value, 2):g}{self.unit} | {target} |"
+
+
+def on_node(driver: Driver, job: str, count: int, memory: str = "1Gi") -> Object:
+    devices = [device["name"] for device in driver.devices()]
+    command = [sys.executable, "-m", "e2e.bench.stopwatch", job, count, memory, *devices]
+    return json.loads(driver.node.run(*command, timeout=3600).stdout)
+
+
+def restart(driver: Driver, profile: str, **options: object) -> None:
+    driver.remove()
+    driver.cluster.api.delete("ResourceClaim", namespace="default")
+    driver.use(profile, **options)
+
+
+def latency(times: Object, *, judged: bool) -> Iterator[Row]:
+    floors, prepares = times["floors"], times["prepares"]
+    tenth = max(len(prepares) // 10, 1)
+    targets = (2, 1.3, 2) if judged else (None, None, None)
+    yield Row("Floor p50", median(floors) * 1e3, " ms")
+    yield Row("Prepare p50", median(prepares) * 1e3, " ms")
+    yield Row("Slowest Prepare", max(prepares) * 1e3, " ms")
+    yield Row("Unprepare p50", median(times["unprepares"]) * 1e3, " ms")
+    yield Row("Prepare p50 ÷ floor", median(prepares) / median(floors), most=targets[0])
+    yield Row(
+        "Last tenth ÷ first tenth", median(prepares[-tenth:]) / median(prepares[:tenth]), most=targets[1]
+    )
+    yield Row("The same for the floor", median(floors[-tenth:]) / median(floors[:tenth]))
+    yield Row("100 at once", times["burst"], " s")
+    yield Row("100 at once ÷ sum of floors", times["burst"] / sum(floors[:HELD]), most=targets[2])
+    yield Row("100 at once: failures", len(times["failures"]), most=0)
+    for failure in sorted(set(times["failures"])):
+        print(failure, file=sys.stderr)
+
+
+def resident_mib(driver: Driver) -> float:
+    """After a scrape, so that the metrics count."""
+    driver.get("/metrics").raise_for_status()
+    pages = int(Path(f"/proc/{driver.plugin.pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def cpu_seconds(pid: int) -> float:
+    """Its children's included."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def idle(driver: Driver, seconds: int) -> Iterator[Row]:
+    """With the chart's probes, and a scrape every 30 s."""
+    api = driver.cluster.api
+
+    def writes() -> float:
+        return sum(map(float, WRITES.findall(api.request("GET", "/metrics").text)))
+
+    def reported() -> int:
+        return sum("devices" in claim["status"] for claim in api.list("ResourceClaim", "default"))
+
+    wait_for(lambda: reported() == HELD, "the status of each claim")
+    before, cpu, started = writes(), cpu_seconds(driver.plugin.pid), time.monotonic()
+    assert before, "the API server's metrics show no write at all"
+    for second in range(0, seconds, 5):
+        for path, period in (("/readyz", 5), ("/healthz", 20), ("/metrics", 30)):
+            if second % period == 0:
+                driver.get(path).raise_for_status()
+        time.sleep(5)
+    share = (cpu_seconds(driver.plugin.pid) - cpu) / (time.monotonic() - started)
+    yield Row(f"Idle for {seconds} s: API writes", writes() - before, most=0)
+    yield Row(f"Idle for {seconds} s: share of a core", share * 100, "%", 1)
+
+
+def kernel(driver: Driver, options: argparse.Namespace) -> Iterator[Row]:
+    restart(driver, "h100x8")
+    yield from latency(on_node(driver, "latency", HELD), judged=True)
+    yield Row("Resident memory", resident_mib(driver), " MiB", 90)
+    if options.idle:
+        yield from idle(driver, options.idle)
+    if options.cycles:
+        warm_up = options.cycles // 10
+        on_node(driver, "churn", warm_up)
+        early = resident_mib(driver)
+        on_node(driver, "churn", options.cycles - warm_up)
+        late = resident_mib(driver)
+        yield Row(f"Resident memory after {options.cycles} cycles", late, " MiB", 90)
+        yield Row(f"Its growth since cycle {warm_up}", late - early, " MiB", FLAT_MIB)
+
+
+def many(driver: Driver, _: argparse.Namespace) -> Iterator[Row]:
+    restart(driver, "h100x8", config=MANY)
+    yield from latency(on_node(driver, "latency", 1000, "512Mi"), judged=True)
+    yield Row("Resident memory", resident_mib(driver), " MiB")
+
+
+def mps(driver: Driver, _: argparse.Namespace) -> Iterator[Row]:
+    restart(driver, "h100x8@580")
+    yield from latency(on_node(driver, "latency", HELD), judged=False)
+    yield Row("Resident memory", resident_mib(driver), " MiB")
+
+
+def comeback(driver: Driver, _: argparse.Namespace) -> Iterator[Row]:
+    """From the moment at which the slices could be published again."""
+    restart(driver, "h100x8")
+    cluster = driver.cluster
+
+    def uids() -> set[str]:
+        return {each["metadata"]["uid"] for each in driver.slices()}
+
+    def back(after: str) -> Row:
+        started = time.monotonic()
+        wait_for(lambda: uids() - old, "the slices")
+        return Row(after, time.monotonic() - started, " s", 5)
+
+    old = uids()
+    cluster.restart_kubelet()
+    yield back("A restarted kubelet serves again")
+
+    old = uids()
+    driver.plugin.signal(signal.SIGSTOP)
+    cluster.api.delete("ResourceSlice")
+    cluster.stop_api_server()
+    driver.plugin.signal(signal.SIGCONT)
+    time.sleep(OUTAGE_SECONDS)
+    cluster.start_api_server()
+    yield back(f"The API server is ready, after {OUTAGE_SECONDS} s down")
+
+    old = uids()
+    driver.plugin.kill()
+    cluster.api.delete("ResourceSlice")
+    driver.start_plugin(wait=False)
+    yield back("A killed plugin is started again")
+
+
+RUNS = {
+    "kernel": (kernel, "`kernel` tier, 100 claims"),
+    "many": (many, "`kernel` tier, 1,000 claims"),
+    "mps": (mps, "`mps` tier, 100 claims"),
+    "comeback": (comeback, "Slices are back after"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--cycles", type=int, default=5000, help="of Prepare and Unprepare; 0 for none")
+    parser.add_argument("--idle", type=int, default=60, help="seconds; 0 for none")
+    options = parser.parse_args()
+    missed = False
+    with Cluster.start() as cluster:
+        driver = Driver(cluster)
+        print(
+            f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, Kubernetes {cluster.flavour.version}"
+        )
+        for run, title in map(RUNS.get, options.runs):
+            print(f"\n| {title} | Measured | Target |\n|---|---|---|")
+            for row in run(driver, options):
+                print(row, flush=True)
+                missed |= row.missed
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
