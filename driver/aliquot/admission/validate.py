@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from aliquot.admission.review import Request, Verdict
+from aliquot.claims import plan
 from aliquot.kube import resources
 from aliquot.kube.client import Json
 from aliquot.model import claim_config, fields, names, template
@@ -217,6 +218,8 @@ def _check_config(
     try:
         config = claim_config.merge([config for _, config in in_class], from_claim)
         limit = config.limit_mib(share)
+        if class_name == names.MIG_CLASS:
+            plan.check_mig_config(config, limit)  # The instance's size is not known, so any limit may be it.
     except AliquotError as error:
         raise AliquotError(f"the GpuConfig of {wanted.path}: {error}") from None
     concurrent = config.compute_mode is ComputeMode.SM_SHARING

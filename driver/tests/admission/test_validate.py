@@ -114,6 +114,11 @@ def test_a_bad_config_is_refused_in_the_words_of_prepare(parameters):
             DYNAMIC,
             "only one sm-sharing share; use 1",
         ),
+        (
+            claim("c", request(device_class="mig.aliquot.dev"), config=[gpu_config(computePercent=50)]),
+            DYNAMIC,
+            "a MIG instance has fixed",
+        ),
         (claim("c", request(count=9)), DYNAMIC, "use at most 8"),
     ],
 )
