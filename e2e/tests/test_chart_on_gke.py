@@ -106,6 +106,20 @@ def test_the_rendered_manifest_installs_and_removes_with_kubectl(cluster, releas
         cluster.kubectl("delete", "--wait=false", "--filename=-", stdin=text.partition("\n---\n")[2])
 
 
+def test_make_gke_builds_pushes_and_installs_the_same_image(cluster, release):
+    """`echo` stands in for the container engine."""
+    path = {"PATH": f"{chart.helm().parent}:{cluster.env['PATH']}", "MAKEFLAGS": ""}
+
+    said = cluster.run(
+        "make", "-sC", REPOSITORY, "gke", "ENGINE=echo", "IMAGE=registry.test/aliquot", env=path
+    ).stdout
+
+    wait_placed(release, "plugin", {"dra"})
+    reference = release.pods("plugin")[0]["spec"]["containers"][0]["image"]
+    assert reference.startswith("registry.test/aliquot:")
+    assert said.startswith(f"build --file Containerfile --tag {reference} .\npush {reference}\n")
+
+
 def test_the_quota_is_what_lets_the_pods_exist_and_gkes_values_avoid_its_device_plugin(cluster, release):
     release.install({"priorityClassQuota": False}, f"--values={GKE / 'values.yaml'}")
     refusals = wait_for(

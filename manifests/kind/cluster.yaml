@@ -6,7 +6,6 @@ featureGates:
   DRAConsumableCapacity: true
   DRADeviceTaints: true
   DRAExtendedResource: true
-  ResourceHealthStatus: true
 nodes:
   - role: control-plane
   - role: worker

@@ -17,7 +17,7 @@ metadata:
 rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
-    verbs: [get, list, watch, create, update, delete]
+    verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list]
