@@ -179,7 +179,7 @@ class Preparer:
             record, damaged = self._store.load(claim.uid), False
         except Damaged:
             record, damaged = None, True
-        if record or not (damaged or self._outfitter.specs.gpus(claim.uid)):
+        if record or not (damaged or claim.uid in self._store.missing(self._outfitter.specs.gpus)):
             return record
         self._report_damage(claim.uid)
         record = self._plan(claim, assignments, catalog)

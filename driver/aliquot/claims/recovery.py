@@ -18,6 +18,8 @@ from aliquot.model.share import PreparedClaim
 
 log = structlog.get_logger()
 
+_EAGER_SWEEPS, _LATER_SWEEPS = 2, 10
+
 
 class Recovery:
     def __init__(
@@ -26,14 +28,15 @@ class Recovery:
         outfitter: Outfitter,
         preparer: Preparer,
         source: ClaimSource,
-        publish_status: Callable[[PreparedClaim], object],
+        publish_status: Callable[[list[PreparedClaim]], object],
     ) -> None:
         self._store = store
         self._outfitter = outfitter
         self._preparer = preparer
         self._source = source
         self._publish_status = publish_status
-        self._announced: dict[str, PreparedClaim] = {}
+        self._podless: dict[str, int] = {}
+        """By UID: for how many sweeps a claim has lived on with no running pod."""
         self._errors: dict[str, str] = {}
         self.unsettled = False
         """Some claim is waiting for its daemon, so the next `mend` should come soon."""
@@ -42,18 +45,15 @@ class Recovery:
         """Restores CDI specs and MPS requests, as after a reboot. One claim's trouble stops no other."""
         self._store.reload()
         self._remove_unfinished()
-        in_force, self.unsettled = {}, False
+        in_force, self.unsettled = [], False
         for known in self._store.records():
             with self._about(known.claim):
                 record = self._preparer.mend(known.claim.uid)
                 if record and self._outfitter.in_force(record):
-                    in_force[record.claim.uid] = record
+                    in_force.append(record)
                 elif record:
                     self.unsettled = True
-        for uid, record in in_force.items():
-            if self._announced.get(uid) != record:
-                self._publish_status(record)
-        self._announced = in_force
+        self._publish_status(in_force)
 
     def rebuild(self) -> None:
         """Gives a record back to each claim that has lost its own."""
@@ -62,6 +62,7 @@ class Recovery:
         lost = (set_up - {record.claim.uid for record in self._store.records()}) | self._store.damaged()
         if not lost:
             return
+        self._store.expect(lost)
         found = self._source.find(lost)
         for claim, item in found.items():
             with self._about(claim):
@@ -73,19 +74,24 @@ class Recovery:
             with self._about(ClaimRef("", "", uid)):
                 self._preparer.unprepare(uid, only_if=partial(self._has_no_record, uid))
 
-    def sweep(self, runs: Callable[[ClaimRef], bool]) -> None:
+    def sweep(self, runs: Callable[[ClaimRef], bool], *, urgent: bool = False) -> None:
         """Unprepares claims that the kubelet has forgotten. An API error never counts as "gone".
 
-        `runs` says whether a running pod names the claim, which saves asking the API.
+        `runs` says whether a running pod names the claim, which saves asking the API. Unless `urgent`,
+        a claim that has lived on for long without one is asked about only now and then.
         """
         records = self._store.records()
         names = Counter(str(record.claim) for record in records)
+        podless = {}
         for record in records:
-            in_use = names[str(record.claim)] == 1 and runs(record.claim)
-            if not in_use and self._is_orphan(record):
+            if names[str(record.claim)] == 1 and runs(record.claim):
+                continue
+            sweeps = podless[record.claim.uid] = self._podless.get(record.claim.uid, -1) + 1
+            if (urgent or sweeps < _EAGER_SWEEPS or sweeps % _LATER_SWEEPS == 0) and self._is_orphan(record):
                 with self._about(record.claim):
                     log.info("removing an orphan")
                     self._preparer.unprepare(record.claim.uid, only_if=partial(self._is_orphan, record))
+        self._podless = podless
         known = {record.claim.uid for record in records} | self._store.damaged()
         self._errors = {uid: error for uid, error in list(self._errors.items()) if uid in known}
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import structlog
 
@@ -26,6 +26,7 @@ class StatusWriter:
         self._driver_name = driver_name
         self._mutex = threading.Lock()
         self._pending: dict[str, tuple[PreparedClaim, float]] = {}
+        self._shown: dict[str, PreparedClaim] = {}
         self._busy = 0
         self._last_busy = 0.0
         self.loop = Loop("status", self._flush, interval=3600)
@@ -33,11 +34,21 @@ class StatusWriter:
     def publish(self, record: PreparedClaim) -> None:
         with self._mutex:
             self._pending[record.claim.uid] = (record, time.monotonic())
+            self._shown[record.claim.uid] = record
         self.loop.wake()
+
+    def catch_up(self, in_force: Sequence[PreparedClaim]) -> None:
+        """Publishes those that this process has not, as after a restart or a reboot."""
+        with self._mutex:
+            shown, self._shown = self._shown, {record.claim.uid: record for record in in_force}
+        for record in in_force:
+            if shown.get(record.claim.uid) != record:
+                self.publish(record)
 
     def forget(self, uid: str) -> None:
         with self._mutex:
             self._pending.pop(uid, None)
+            self._shown.pop(uid, None)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -46,6 +47,7 @@ class Store:
         self._released, self._aside = folder / "released", folder / "damaged"
         for part in (self._claims, self._locks, self._released, self._aside):
             part.mkdir(parents=True, exist_ok=True)
+        self._claim_locks = self._locks / "claims"
         self._mutex = threading.Lock()
         self._entries: dict[str, _Entry] = {}
         self._by_gpu: dict[str, dict[str, list[Holding]]] = {}
@@ -96,7 +98,7 @@ class Store:
 
     def claim_lock(self, uid: str) -> contextlib.AbstractContextManager[None]:
         """Held for all work on a claim, and taken before any GPU's lock."""
-        return locks.keyed_lock(self._locks / "claims", uid, "this claim", _LOCK_SECONDS)
+        return locks.keyed_lock(self._claim_locks, uid, "this claim", _LOCK_SECONDS)
 
     @contextlib.contextmanager
     def changing(self, gpus: Iterable[str]) -> Iterator[None]:
@@ -160,15 +162,16 @@ class Store:
     def receipts(self) -> list[PreparedClaim]:
         """Claims that have ended, with `released` set. Each stays until it is discarded."""
         found = []
-        for path in self._released.iterdir():
+        for entry in os.scandir(self._released):
             try:
-                _, unix_ns, uptime_ns, boot_id, _ = path.name.split(".")
-                released = Moment(int(unix_ns), int(uptime_ns), boot_id)
-                found.append(msgspec.structs.replace(_decode(path.read_bytes()), released=released))
+                _, unix_ns, uptime_ns, boot_id, _ = entry.name.split(".")
+                released = Moment(int(unix_ns), int(uptime_ns), sys.intern(boot_id))
+                with open(entry, "rb") as file:  # noqa: PTH123 (a Path would intern each name)
+                    found.append(msgspec.structs.replace(_decode(file.read()), released=released))
             except FileNotFoundError:
                 continue
             except (ValueError, msgspec.DecodeError):
-                path.rename(self._aside / path.name)
+                Path(entry).rename(self._aside / entry.name)
         return found
 
     def discard_receipt(self, receipt: PreparedClaim) -> None:

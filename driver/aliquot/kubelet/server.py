@@ -50,12 +50,12 @@ class KubeletServer:
 
     def stop(self) -> None:
         """Deregisters, then lets calls in flight finish. A stopped server removes its own socket."""
+        while self._probes:
+            self._probes.popitem()[1].close()
         self._registration.stop(None).wait()
         stopped = self._dra.stop(_GRACE_SECONDS)
         self._stream.close()
         stopped.wait()
-        for probe in self._probes.values():
-            probe.close()
 
     def check(self) -> None:
         """Raises unless its sockets answer, as they would for the kubelet."""

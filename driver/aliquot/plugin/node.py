@@ -75,7 +75,7 @@ class Node:
         source = ClaimSource(api, discovery, settings.driver_name, settings.node_name)
         status = StatusWriter(api, source, settings.driver_name)
         self.claims = ClaimService(source, preparer, outfitter.specs, status)
-        recovery = Recovery(self.store, outfitter, preparer, source, status.publish)
+        recovery = Recovery(self.store, outfitter, preparer, source, status.catch_up)
         self._upkeep = Upkeep(
             recovery, self.mps.mailbox, self.pods, self.events, settings.sockets, self.active
         )

@@ -1,6 +1,7 @@
 """Keeps the node's hardware and config current, and works out from them what it can offer."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,7 @@ from aliquot.system.loops import Loop, wait_until
 log = structlog.get_logger()
 
 _SCAN_SECONDS = 5
+_DISCOVERY_SECONDS = 30
 _FIRST_SCAN_SECONDS = 20
 _EXIT_SECONDS = 2
 _OPERATOR_LABEL = "nvidia.com/gpu.deploy.client"
@@ -70,6 +72,7 @@ class Offering:
         self._parsed: tuple[object, NodeConfig] | None = None
         self._last_good = LastGood(settings.state_dir / "last-good-config.json")
         self._inputs: object = None
+        self._discovered: tuple[object, float] = (None, 0)
         self.boot_id = host.boot_id
         self.scanner = Scanner(host, nvml)
         self.snapshot = Snapshot()
@@ -113,20 +116,29 @@ class Offering:
         # Without the node's labels and rivals, the wrong GPUs could be offered.
         if node is None or features is None or not self._cluster.slices.lists:
             return
-        inventory = self._inventory(node["labels"])
-        try:
-            config = self._config(node["labels"])
-            snapshot = self._build(inventory, config, features)
-            if inventory.gpus:  # With none, splits that don't fit would pass.
-                self._last_good.remember(config)
-        except AliquotError as error:
-            snapshot = self._fall_back(inventory, features, error)
+        labels, inventory = node["labels"], self.snapshot.inventory
+        # While all is well only health and the config are polled: discovery costs more, and seldom has news.
+        settled = inventory.gpus and labels == self._discovered[0] and time.monotonic() < self._discovered[1]
+        snapshot = self._assess(inventory, labels, features) if settled else None
+        if snapshot is None or snapshot != self.snapshot or snapshot.catalog.faults:
+            snapshot = self._assess(self._inventory(labels), labels, features)
+            self._discovered = (labels, time.monotonic() + _DISCOVERY_SECONDS)
         before, self.snapshot = self.snapshot, snapshot
         self._scanned.set()
         if snapshot != before:
             self._announce(snapshot.catalog)
             for listener in self.listeners:
                 listener()
+
+    def _assess(self, inventory: Inventory, labels: Mapping[str, str], features: Features) -> Snapshot:
+        try:
+            config = self._config(labels)
+            snapshot = self._build(inventory, config, features)
+        except AliquotError as error:
+            return self._fall_back(inventory, features, error)
+        if inventory.gpus:  # With none, splits that don't fit would pass.
+            self._last_good.remember(config)
+        return snapshot
 
     def _inventory(self, labels: Mapping[str, str]) -> Inventory:
         if labels.get(_OPERATOR_LABEL, "true") != "true":

@@ -36,7 +36,7 @@ class Upkeep:
         self._sockets = sockets
         self._active = active
         self._told: dict[str, tuple[int, int]] = {}
-        self._swept = False
+        self._swept = self._urgent = False
         # Apart, so that an API outage holds up nothing that is local.
         self._mending = Loop(
             "mend", self._mend, lambda: _UNSETTLED_SECONDS if recovery.unsettled else _RECOVERY_SECONDS
@@ -53,6 +53,7 @@ class Upkeep:
     def claim_changed(self, outcome: Outcome) -> None:
         """The holder may be an orphan, or may have lost its record."""
         if isinstance(outcome.error, Overlap | StateUnknown):
+            self._urgent = True
             self._sweeping.wake()
 
     def _mend(self) -> None:
@@ -64,7 +65,8 @@ class Upkeep:
         self._swept = self._active() and self._pods.synced
         if self._swept:
             self._recovery.rebuild()
-            self._recovery.sweep(self._runs)
+            urgent, self._urgent = self._urgent, False
+            self._recovery.sweep(self._runs, urgent=urgent)
 
     def _runs(self, claim: ClaimRef) -> bool:
         return any(pod.phase == "Running" for pod in self._pods.using(claim))

@@ -10,19 +10,21 @@ TEMPORARY_SUFFIX = ".tmp"
 
 def write_atomic(path: Path, data: bytes, *, durable: bool = False, mode: int = 0o644) -> None:
     """With `durable`, the file also survives a power cut."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}{TEMPORARY_SUFFIX}")
+    # On strings, which are quicker than paths: each Prepare comes here twice.
+    folder, name = os.path.split(path)
+    temporary = f"{folder or '.'}/.{name}.{os.getpid()}-{threading.get_ident()}{TEMPORARY_SUFFIX}"
     try:
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             file.write(data)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        temporary.replace(path)
+        os.replace(temporary, path)  # noqa: PTH105
     except OSError:
-        temporary.unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
         raise
     if durable:
-        sync_directory(path.parent)
+        sync_directory(folder or ".")
 
 
 def write_if_changed(path: Path, data: bytes, *, mode: int = 0o644) -> bool:
@@ -38,7 +40,7 @@ def write_if_changed(path: Path, data: bytes, *, mode: int = 0o644) -> bool:
     return True
 
 
-def sync_directory(path: Path) -> None:
+def sync_directory(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)

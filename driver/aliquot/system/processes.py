@@ -1,9 +1,16 @@
 """The process table."""
 
+import contextlib
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
+from aliquot.model.errors import AliquotError
 from aliquot.system import files
+
+_SEARCH_SECONDS = 15
+_searches = threading.Semaphore(4)
 
 
 class Process(NamedTuple):
@@ -32,8 +39,23 @@ def has_variable(pid: int, name: str, proc: Path = Path("/proc")) -> bool:
 
 
 def with_variable(name: str, proc: Path = Path("/proc")) -> list[int]:
-    pids = (int(entry.name) for entry in proc.iterdir() if entry.name.isdecimal())
-    return [pid for pid in pids if has_variable(pid, name, proc)]
+    """On a thread of its own: reading a process that is stuck in a driver can block for good."""
+    found: Future[list[int]] = Future()
+
+    def search() -> None:
+        try:
+            pids = (int(entry.name) for entry in proc.iterdir() if entry.name.isdecimal())
+            found.set_result([pid for pid in pids if has_variable(pid, name, proc)])
+        except OSError as error:
+            found.set_exception(error)
+        finally:
+            _searches.release()
+
+    if _searches.acquire(timeout=_SEARCH_SECONDS):
+        threading.Thread(target=search, name="processes", daemon=True).start()
+        with contextlib.suppress(TimeoutError):
+            return found.result(_SEARCH_SECONDS)
+    raise AliquotError(f"{proc} has not answered in {_SEARCH_SECONDS} s; look for a process in state D")
 
 
 def in_session(leader: int, proc: Path = Path("/proc")) -> list[int]:

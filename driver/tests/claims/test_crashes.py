@@ -37,7 +37,7 @@ def test_a_prepare_killed_at_any_step_is_finished_by_its_retry(stage, slot):
         assert stage.spec_file(claim).read_bytes() == spec
         assert SHARE / 2 < stage.cap(claim) <= SHARE
         successor.unprepare(claim.uid)
-        Recovery(successor.store, stage.outfitter, successor, None, None).mend()
+        Recovery(successor.store, stage.outfitter, successor, None, lambda _: None).mend()
         stage.assert_clean()
 
     assert step >= 10
@@ -53,7 +53,7 @@ def test_a_prepare_killed_at_any_step_and_never_retried_is_undone_by_unprepare(s
             break
         successor = stage.plugin()
         successor.unprepare(claim.uid)
-        Recovery(successor.store, stage.outfitter, successor, None, None).mend()
+        Recovery(successor.store, stage.outfitter, successor, None, lambda _: None).mend()
         stage.assert_clean()
 
     assert step >= 10

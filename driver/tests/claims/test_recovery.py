@@ -78,6 +78,19 @@ def test_claims_whose_pods_run_cost_no_request(node):
     assert node.server.requests == []
 
 
+@pytest.mark.parametrize("urgent", [True, False])
+def test_a_claim_that_lives_on_with_no_pod_is_asked_about_seldom_but_still_swept(node, urgent):
+    for _ in range(21):
+        node.recovery.sweep(lambda claim: claim == node.other)
+    assert len(node.server.requests) == 4
+    ENDINGS["deleted"](node)
+
+    for _ in range(1 if urgent else 10):
+        node.recovery.sweep(lambda claim: claim == node.other, urgent=urgent)
+
+    assert node.left() == {node.other}
+
+
 def test_a_running_pod_does_not_shield_an_earlier_claim_of_the_same_name(node):
     successor = replace(node.claim, uid="successor")
     node.server.add(successor, node.asked)

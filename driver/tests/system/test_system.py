@@ -1,8 +1,10 @@
+import os
+
 import pytest
 
 from aliquot.kube.client import ApiError
 from aliquot.model.errors import AliquotError
-from aliquot.system import commands, locks
+from aliquot.system import commands, locks, processes
 from aliquot.system.loops import Backoff, Loop, wait_until
 
 
@@ -43,3 +45,14 @@ def test_a_lock_keeps_out_only_those_who_want_its_key_and_gives_up_in_time(tmp_p
 def test_a_program_that_hangs_is_given_up_on():
     with pytest.raises(commands.CommandTimedOut, match="sh did not answer"):
         commands.run(["/bin/sh", "-c", "/bin/sleep 600 & wait"], {}, 0.05)
+
+
+def test_a_process_that_cannot_be_read_ends_the_search_with_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "_SEARCH_SECONDS", 0.05)
+    (tmp_path / "7").mkdir()
+    os.mkfifo(tmp_path / "7/environ")
+
+    with pytest.raises(AliquotError, match="state D"):
+        processes.with_variable("NAME", tmp_path)
+
+    (tmp_path / "7/environ").write_bytes(b"")
