@@ -5,6 +5,7 @@ The trace is openb_pod_list_default.csv of Alibaba's cluster-trace-gpu-v2023 (gi
 
 import argparse
 import csv
+import itertools
 import random
 import statistics
 from collections import Counter
@@ -86,11 +87,11 @@ def served(tasks: dict[str, Task], claims: list[Object], gpu_mib: int) -> tuple[
 
 
 def schedule(cluster: Cluster, setup: Setup, drawn: list[Task], nodes: int, burst: bool) -> tuple[int, int]:
-    """Each setup has its own nodes, which is quicker than emptying them."""
-    pool, gpu_mib = {"pool": setup.name}, fleet.gpu_mib(PROFILE)
-    for number in range(nodes):
-        fleet.add_node(cluster.api, fleet.node(f"{setup.name}-{number:02}", pool), PROFILE)
+    """Each run has its own nodes, which is quicker than emptying them."""
     ns = Namespace(cluster, setup.name)
+    pool, gpu_mib = {"pool": ns.name}, fleet.gpu_mib(PROFILE)
+    for number in range(nodes):
+        fleet.add_node(cluster.api, fleet.node(f"{ns.name}-{number:02}", pool), PROFILE)
     tasks = {f"task-{number}": task for number, task in enumerate(drawn)}
     for name, task in tasks.items():
         share = gpu_mib * task.gpu_milli // 1000 if setup.fractions and task.gpu_milli < 1000 else None
@@ -117,17 +118,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds-per-cluster", type=int, default=1, help="others can have a turn in between")
     parser.add_argument("--nodes", type=int, default=32)
     parser.add_argument("--scheduler-config", type=Path, default=SCHEDULER_CONFIG)
     parser.add_argument("--burst", action="store_true", help="do not wait for each pod before the next")
     options = parser.parse_args()
     trace, capacity = read_trace(options.trace), options.nodes * GPUS_PER_NODE * 1000
     shares: dict[str, list[float]] = {setup.name: [] for setup in SETUPS}
-    for seed in range(options.seeds):
-        drawn = draw(trace, capacity, seed)
+    seeds = iter(range(options.first_seed, options.first_seed + options.seeds))
+    while batch := list(itertools.islice(seeds, options.seeds_per_cluster)):
         with Cluster.start("control-plane", scheduler_config=options.scheduler_config) as cluster:
             cluster.install_classes()
-            for setup in SETUPS:
+            for seed, setup in itertools.product(batch, SETUPS):
+                drawn = draw(trace, capacity, seed)
                 good, oversold = schedule(cluster, setup, drawn, options.nodes, options.burst)
                 shares[setup.name].append(good / capacity)
                 line = f"{good / capacity:.1%} served, {oversold / capacity:.1%} oversold and left out"

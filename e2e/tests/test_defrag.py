@@ -150,6 +150,26 @@ def test_a_budget_made_after_the_plan_stops_it_before_any_eviction(cluster, api,
     assert taints(ns) == [OWN_TAINT]
 
 
+def test_room_that_comes_free_in_parts_is_kept_from_a_quick_replacement(api, ns):
+    slow, _ = crowded_node(ns, terminationGracePeriodSeconds=600)
+    quick = replica(ns, "quick", 2048)
+    pod = Reader(api).pod(ns.name, "big")
+    plan = defrag.report(Reader(api), pod, unowned=False)
+
+    def tried():
+        pods = ns.api.list("Pod", ns.name, labels="app=quick")
+        return [each for each in pods if each["metadata"]["name"] != quick and fleet.decided(each)]
+
+    def once_both_are_evicted(news):
+        if news == f"evicted {ns.name}/{slow}":
+            [replacement] = wait_for(tried, "the scheduler to try the replacement")
+            assert "untolerated taint" in fleet.refusal(replacement)
+            ns.delete_pods(slow)
+
+    assert [each.name for each in plan.evictions] == [quick, slow]
+    assert defrag.carry_out(api, pod, plan, unowned=False, seconds=60, say=once_both_are_evicted) == "a"
+
+
 def test_a_timeout_lifts_the_hold(api, ns):
     crowded_node(ns, terminationGracePeriodSeconds=600)
     pod = Reader(api).pod(ns.name, "big")

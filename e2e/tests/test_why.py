@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 
 import msgspec
 import pytest
@@ -42,7 +43,7 @@ def random_claim(name, chance):
         )
 
     kind = chance.choice(
-        ["partition"] * 4 + ["plain"] * 4 + ["selector"] * 2 + ["count", "two", "either", "mig"]
+        ["partition"] * 4 + ["plain"] * 4 + ["selector"] * 2 + ["count", "two", "either", "mig", "admin"]
     )
     if kind == "partition":
         return fleet.claim(name, gpus=chance.choice([2, 2, 4, 4, 8, 16]))
@@ -58,6 +59,7 @@ def random_claim(name, chance):
         "plain": {},
         "selector": {"cel": chance.choice(SELECTORS)},
         "count": {"count": chance.choice([2, 3])},
+        "admin": {"adminAccess": True},
         "mig": {"device_class": "mig.aliquot.dev"},
     }
     return builders.claim(name, request(**options[kind]))
@@ -78,12 +80,15 @@ def random_pod(name, chance):
     pod = fleet.pod(
         name, name, requests={"cpu": chance.choice(["0", "1", "2", "9"])}, **chance.choice(extras)
     )
+    if chance.random() < 0.15:
+        pod["spec"]["containers"][0]["ports"] = [{"containerPort": 80, "hostPort": 80}]
     pod["metadata"]["labels"] = {"app": chance.choice(["picky", "easy", "easy"])}
     return pod
 
 
 def test_why_agrees_with_the_scheduler_in_200_random_states(cluster, ns):
     api, reader = ns.api, Reader(Client.connect(str(cluster.kubeconfig)))
+    ns.label({"resource.kubernetes.io/admin-access": "true"})
     fleet.add_node(api, fleet.node("a", {"zone": "x"}, cpu="24"), "a100x8", sick=[5])
     fleet.add_node(api, fleet.node("b", {"zone": "y"}, cpu="24"), "p16x16")
     fleet.add_node(api, fleet.node("c", {"zone": "y"}, cpu="8"), "l4x2")
@@ -153,3 +158,31 @@ def test_a_misspelt_attribute_stops_the_scheduler_as_why_says(cluster, ns):
 
     assert answer["state"] == "waiting"
     assert 'no such key "prodctName"' in answer["blockers"][0]
+
+
+def test_long_lists_are_read_a_page_at_a_time_and_a_terminal_shows_it(cluster, ns):
+    plain = replace(fleet.ALPHA_1_34, consumable_capacity=False)
+    for number in range(201):
+        fleet.add_node(ns.api, fleet.node(f"n{number}"), "t4x1", features=plain)
+    told = []
+
+    Reader(Client.connect(str(cluster.kubeconfig)), lambda *news: told.append(news)).inventory("")
+    done = cluster.run("aliquot", "top", "-o", "json", env={"TTY_COMPATIBLE": "1", "TERM": "xterm"})
+
+    assert [news for news in told if news[0] == "slices"] == [("slices", 200, 201), ("slices", 201, 201)]
+    assert len(json.loads(done.stdout)["nodes"]) == 201
+    assert "Reading slices" in done.stderr
+
+
+def test_an_extended_resource_counts_as_a_claim(cluster, ns, device_class):
+    fleet.add_node(ns.api, fleet.node("a"), "t4x1")
+    name = device_class("extended.aliquot.dev", f'{OWN}.type == "gpu"')
+    ns.api.patch("DeviceClass", name, {"spec": {"extendedResourceName": "example.com/gpu"}})
+    main = builders.container(resources={"limits": {"example.com/gpu": "1"}})
+    ns.create(fleet.pod("first", containers=[main]))
+    ns.wait_scheduled("first")
+    assert fleet.refusal(fleet.try_pod(ns.api, fleet.pod("second", containers=[main]), ns.name))
+
+    [node] = json.loads(cluster.run("aliquot", "why", f"{ns.name}/second", "-o", "json").stdout)["nodes"]
+
+    assert (node["verdict"], node["reasons"]) == ("full", ["no GPU free, 1 needed"])
