@@ -1,38 +1,32 @@
 # Who holds memory on a GPU: one file a process, named PID.START.KIND.MIB.INSTANCE.BUSY and
 # holding its cgroup. An entry counts only while its process lives, so SIGKILL frees it too.
 
-contenders() {
-	LOWER='' HIGHER=''
+# contender -lt|-gt is true if a live process with a lower, or a higher, PID has its flag up.
+contender() {
 	for _flag in "$LIVE/locks/$G_PCI"/*.*; do
 		_other=${_flag##*/}
-		if [ "$_other" = "$ME" ] || [ ! -e "$_flag" ]; then continue; fi
-		if ! alive "$_other"; then
-			rm -f "$_flag"
-		elif [ "${_other%.*}" -lt "$PID" ]; then
-			LOWER=1
-		else
-			HIGHER=1
-		fi
+		[ -e "$_flag" ] && test "${_other%.*}" "$1" "$PID" || continue
+		alive "$_other" && return 0
+		rm -f "$_flag"
 	done
+	return 1
 }
 
 # Burns' one-bit mutual exclusion. Unlike a lock file, a dead holder's flag is safe to remove.
+# Each pause is a process, so waiters back off, and by their PIDs fall out of step.
 lock_gpu() {
-	FLAG=$LIVE/locks/$G_PCI/$ME
+	FLAG=$LIVE/locks/$G_PCI/$ME _pause=$((20 + PID % 11))
 	while :; do
-		contenders
-		if [ -z "$LOWER" ]; then
+		if ! contender -lt; then
 			: >"$FLAG"
-			contenders
-			[ -z "$LOWER" ] && break
+			contender -lt || break
 			rm -f "$FLAG"
 		fi
-		sleep 0.02
+		_padded=$((1000 + _pause))
+		sleep "0.${_padded#1}"
+		[ "$_pause" -ge 500 ] || _pause=$((_pause * 2))
 	done
-	while [ -n "$HIGHER" ]; do
-		sleep 0.01
-		contenders
-	done
+	while contender -gt; do sleep 0.01; done
 }
 
 unlock_gpu() {
