@@ -59,6 +59,18 @@ def test_a_whole_gpu_and_a_fraction(ns):
 
 
 @on_l4s
+def test_the_manifest_in_the_guide(cluster, ns):
+    guide = (REPOSITORY / "docs/requesting-gpus.md").read_text()
+    manifest = guide.partition("```yaml\n")[2].partition("```")[0]
+
+    cluster.kubectl("apply", "--namespace", ns.name, "-f", "-", stdin=manifest)
+
+    ns.wait_running("worker")
+    assert ns.fits("worker", 9000)
+    assert not ns.fits("worker", 10241)
+
+
+@on_l4s
 def test_a_shared_claim_lasts_until_its_last_pod_ends(driver, ns):
     ns.apply(EXAMPLES / "shared-claim.yaml")
     ns.wait_running("shared-a", "shared-b")
