@@ -123,10 +123,13 @@ def kernel(driver: Driver, options: argparse.Namespace) -> Iterator[Row]:
         warm_up = options.cycles // 10
         on_node(driver, "churn", warm_up)
         early = resident_mib(driver)
-        on_node(driver, "churn", options.cycles - warm_up)
+        on_node(driver, "churn", options.cycles // 2 - warm_up)
+        halfway = resident_mib(driver)
+        on_node(driver, "churn", options.cycles - options.cycles // 2)
         late = resident_mib(driver)
         yield Row(f"Resident memory after {options.cycles} cycles", late, " MiB", 90)
         yield Row(f"Its growth since cycle {warm_up}", late - early, " MiB", FLAT_MIB)
+        yield Row(f"Its growth since cycle {options.cycles // 2}", late - halfway, " MiB")
 
 
 def many(driver: Driver, _: argparse.Namespace) -> Iterator[Row]:

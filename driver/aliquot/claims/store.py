@@ -55,6 +55,7 @@ class Store:
         self._missing: set[str] = set()
         self._tokens: dict[str, bytes] = {}
         self._scanned_mtime = 0
+        self._discarded = True  # Perhaps by an earlier process.
         self.reload()
 
     def records(self) -> list[PreparedClaim]:
@@ -160,7 +161,14 @@ class Store:
         return kept
 
     def receipts(self) -> list[PreparedClaim]:
-        """Claims that have ended, with `released` set. Each stays until it is discarded."""
+        """Claims that have ended, with `released` set. Each stays until it is discarded.
+
+        One that is missing here does not come back, even after a power cut.
+        """
+        if self._discarded:
+            files.sync_directory(self._claims)
+            files.sync_directory(self._released)
+            self._discarded = False
         found = []
         for entry in os.scandir(self._released):
             try:
@@ -177,6 +185,7 @@ class Store:
     def discard_receipt(self, receipt: PreparedClaim) -> None:
         if receipt.released:
             self._receipt_path(receipt.claim.uid, receipt.released).unlink(missing_ok=True)
+            self._discarded = True
 
     def _mtime(self) -> int:
         try:
