@@ -137,13 +137,13 @@ def test_a_bad_config_takes_nothing_from_tenants_even_across_a_restart(cluster, 
     ]:
         reconfigure(config)
         assert accepted in node_event(cluster, key)
-    assert driver.slices() == published
-    ns.wait_running(ns.launch("newcomer", "10Gi"))
 
     driver.plugin.stop()
     driver.write_config("layout: [")
-    driver.start_plugin(wait=False)
-    node_event(cluster, "not valid YAML")
+    driver.start_plugin()
+    assert "The last good one stays in force" in node_event(cluster, "not valid YAML")
+    assert driver.slices() == published
+    ns.wait_running(ns.launch("newcomer", "10Gi"))
     ns.delete_pods("newcomer")
     assert ns.fits("tenant", 10000)
     assert not ns.fits("tenant", CAPACITY // 2 + 1)
@@ -151,6 +151,17 @@ def test_a_bad_config_takes_nothing_from_tenants_even_across_a_restart(cluster, 
 
     reconfigure('\ufeff---\r\n# Mended.\r\ngpus: ["0"]\r\nlayout: fixed\r\nsplits:\r\n- into: "4"\r\n')
     wait_offered(driver, *[CAPACITY // 4] * 2)
+
+
+def test_a_node_that_never_had_a_good_config_offers_nothing_until_it_has(cluster, driver, reconfigure):
+    driver.use(L4S, config="gpu: [0]", wait=False)
+
+    assert "No GPU is offered" in node_event(cluster, "gpu: unknown field (did you mean gpus?)")
+    wait_offered(driver)
+
+    reconfigure({"gpus": [0]})
+    wait_offered(driver, "shared")
+    driver.wait_ready()
 
 
 def test_an_override_follows_the_nodes_label(driver, label):
