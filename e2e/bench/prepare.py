@@ -21,6 +21,7 @@ from e2e.harness.api import Object
 HELD = 100
 MANY = {"minimumShare": "256Mi", "maxShares": 128}
 FLAT_MIB = 2
+SETTLING_SECONDS = 60  # These claims have no pods, so the first sweeps ask the API about each.
 OUTAGE_SECONDS = 15
 WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="(?:resourceslices|resourceclaims|events|pods)"'
@@ -101,6 +102,7 @@ def idle(driver: Driver, seconds: int) -> Iterator[Row]:
         return sum("devices" in claim["status"] for claim in api.list("ResourceClaim", "default"))
 
     wait_for(lambda: reported() == HELD, "the status of each claim")
+    time.sleep(SETTLING_SECONDS)
     before, cpu, started = writes(), cpu_seconds(driver.plugin.pid), time.monotonic()
     assert before, "the API server's metrics show no write at all"
     for second in range(0, seconds, 5):

@@ -160,6 +160,24 @@ def test_a_taint_whose_first_write_fails_is_written_again(api, make):
     until(lambda: events(api, "GpuUnhealthy"))
 
 
+def test_where_the_server_drops_taints_a_sick_gpu_is_withdrawn_until_it_recovers(api, make):
+    def without_taints(item):
+        for device in item["spec"]["devices"]:
+            device.pop("taints", None)
+        return item
+
+    api.admit, plugin = without_taints, make("l4x2")
+    health_wiring.attach(plugin.node)
+    ready(plugin.start())
+
+    for change, offered in ((lambda: plugin.sim.xid(0, 79), [1]), (plugin.sim.recover, [0, 1])):
+        change()
+        plugin.node.offering.loop.wake()
+        until(
+            lambda offered=offered: [each["attributes"]["index"]["int"] for each in devices(api)] == offered
+        )
+
+
 def test_gpus_are_probed_side_by_side(api, make, monkeypatch):
     both, probe = threading.Barrier(2), Prober._probe
 
