@@ -1,0 +1,116 @@
+"""How long a scrape takes with 1,000 GPU processes in real pods, and what it does to Prepare.
+
+A missed target makes the exit status 1.
+"""
+
+import argparse
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+from e2e import calls
+from e2e.bench.prepare import Row
+from e2e.bench.stopwatch import timed
+from e2e.harness import Cluster, Driver, Namespace, builders, wait_for
+
+PROFILE = "h100x8"
+PROCESS_MIB = 100
+ROUND_SECONDS = 1
+SLEEP_SECONDS = 1_000_000
+"""Each pod's processes sleep this much plus the pod's number, by which they are found."""
+
+# A thousand `gpu-alloc`s would spin on the simulator's lock. This runs on the node, where the PIDs are valid.
+REGISTER = f"""
+import sys
+from aliquot import sim
+gpus = sim.control({PROFILE!r})
+for entry in sys.argv[1:]:
+    uuid, pid = entry.split("/")
+    gpus.add_process(uuid, int(pid), {PROCESS_MIB}, busy=1)
+"""
+
+
+def populate(driver: Driver, ns: Namespace, pods: int, each: int) -> None:
+    """Each pod has a claim and a team of its own. The last GPU stays free."""
+    uuids = [device["attributes"]["uuid"] for device in driver.devices()[:-1]]
+    for number in range(pods):
+        name = f"tenant-{number}"
+        on_gpu = f'device.attributes["{builders.DRIVER}"].uuid == "{uuids[number % len(uuids)]}"'
+        pod = builders.pod(name, name)
+        pod["metadata"]["labels"] = {"team": name}
+        script = f"for _ in $(seq {each}); do sleep {SLEEP_SECONDS + number} & done; wait"
+        pod["spec"]["containers"][0]["command"] = ["sh", "-c", script]
+        ns.create(
+            builders.claim(name, builders.request(f"{max(each * PROCESS_MIB, 1024)}Mi", cel=on_gpu)), pod
+        )
+        ns.wait_scheduled(name)
+
+    def sleepers() -> list[str]:
+        gpu_of = {str(SLEEP_SECONDS + number): uuids[number % len(uuids)] for number in range(pods)}
+        commands = ((pid, " ".join(command).split()) for pid, command in driver.node.processes().items())
+        return [
+            f"{gpu_of[words[1]]}/{pid}" for pid, words in commands if len(words) == 2 and words[1] in gpu_of
+        ]
+
+    wait_for(lambda: len(sleepers()) == pods * each, "every process to start", 60 + pods, explain=ns.describe)
+    driver.node.run(sys.executable, "-c", REGISTER, *sleepers())
+
+    def processes() -> float:
+        used = re.findall(
+            r"^aliquot_pod_memory_used_bytes\S+ (\S+)$", driver.get("/metrics").text, re.MULTILINE
+        )
+        return sum(map(float, used)) / (PROCESS_MIB << 20)
+
+    wait_for(lambda: processes() == pods * each, "every process to be reported", explain=processes)
+
+
+def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
+    """Seconds with a scrape at their start alternate with seconds that have none."""
+    plugin = calls.Caller(driver.socket())
+    claim = calls.allocate(ns, "timed", driver.devices()[-1]["name"], "1Gi")
+    scrapes, quiet, scraped, overlapping = [], [], [], []
+    with ThreadPoolExecutor(1) as pool:
+        for number in range(2 * rounds):
+            scrape = pool.submit(timed, driver.get, "/metrics") if number % 2 else None
+            times, end = [], time.monotonic() + ROUND_SECONDS
+            while time.monotonic() < end:
+                times.append(timed(plugin.prepare, claim))
+                plugin.unprepare(claim)
+                time.sleep(0.03)
+            (scraped if scrape else quiet).extend(times)
+            if scrape:
+                scrapes.append(scrape.result())
+                overlapping.append(times[0])
+    plugin.close()
+    return [
+        Row("Samples in a scrape", sum(line[0] != "#" for line in driver.get("/metrics").text.splitlines())),
+        Row("Scrape p50", median(scrapes) * 1e3, " ms", 100),
+        Row("Slowest scrape", max(scrapes) * 1e3, " ms"),
+        Row("Prepare p50, never scraped", median(quiet) * 1e3, " ms"),
+        Row("Prepare p50, scraped every second", median(scraped) * 1e3, " ms"),
+        Row("Their ratio", median(scraped) / median(quiet), most=1.1),
+        Row("Prepare p50, begun together with a scrape", median(overlapping) * 1e3, " ms"),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pods", type=int, default=20)
+    parser.add_argument("--processes", type=int, default=50, help="in each pod")
+    parser.add_argument("--rounds", type=int, default=20, help="scrapes to time")
+    options = parser.parse_args()
+    with Cluster.start() as cluster:
+        driver, ns = Driver(cluster).use(PROFILE), Namespace(cluster)
+        populate(driver, ns, options.pods, options.processes)
+        rows = measure(driver, ns, options.rounds)
+    print(
+        f"| {options.pods * options.processes:,} GPU processes in {options.pods} pods | Measured | Target |"
+    )
+    print("|---|---|---|", *rows, sep="\n")
+    sys.exit(any(row.missed for row in rows))
+
+
+if __name__ == "__main__":
+    main()
