@@ -112,7 +112,7 @@ class Accrual:
         books.tabs = {
             key: tab
             for key, tab in books.tabs.items()
-            if key in present or seconds(tab.counted, now) < _LATE_SECONDS
+            if key in present or (not tab.closed and seconds(tab.counted, now) < _LATE_SECONDS)
         }
         books.accounts = [
             each for each in self._accounts.values() if seconds(each.active, now) <= LINGER_SECONDS

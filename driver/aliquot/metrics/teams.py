@@ -10,6 +10,8 @@ from aliquot.model.share import Moment, PreparedClaim
 
 _PATIENCE_SECONDS = 30
 """How far the watch on pods may lag behind the kubelet's."""
+_ENDED_PATIENCE_SECONDS = 1
+"""Less for a claim that has ended: each update reads all that wait, and a few seconds' use is at stake."""
 
 
 class Pods(Protocol):
@@ -61,6 +63,7 @@ class Teams:
                 return team
             if candidates := candidates or earlier.get(key):
                 return min(candidates - {""}, default="")
-            return "" if synced and books.seconds(claim.prepared, now) > _PATIENCE_SECONDS else None
+            patience = _ENDED_PATIENCE_SECONDS if claim.released else _PATIENCE_SECONDS
+            return "" if synced and books.seconds(claim.prepared, now) > patience else None
 
         return team_of
