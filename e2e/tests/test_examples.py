@@ -1,6 +1,7 @@
 """The files in manifests/examples/ and deviceclasses/, applied as they are."""
 
 import pytest
+import yaml
 
 from e2e.harness import DRIVER, EXAMPLES, REPOSITORY, builders
 
@@ -72,7 +73,12 @@ def test_the_manifest_in_the_guide(cluster, ns):
 
 @on_l4s
 def test_a_shared_claim_lasts_until_its_last_pod_ends(driver, ns):
-    ns.apply(EXAMPLES / "shared-claim.yaml")
+    example = EXAMPLES / "shared-claim.yaml"
+    # With ResourceHealthStatus on, the kubelet can garble the status of pods that start together on a claim.
+    claim, first_pod, _ = yaml.safe_load_all(example.read_text())
+    ns.create(claim, first_pod)
+    ns.wait_running("shared-a")
+    ns.apply(example)
     ns.wait_running("shared-a", "shared-b")
 
     assert ns.gpus("shared-a") == ns.gpus("shared-b") == [ns.device_status("shared")[0]["minor"]]
