@@ -3,7 +3,7 @@ import pytest
 from tests.claims import stage as stages
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shared_stage():
     with stages.running() as running:
         yield running
