@@ -19,7 +19,6 @@ Json = dict[str, Any]
 Params = Mapping[str, str | int]
 
 MERGE_PATCH = "application/merge-patch+json"
-JSON_PATCH = "application/json-patch+json"
 _PAGE_SIZE = 500
 _WATCH_SECONDS = 300
 _CONNECT_SECONDS = 3
