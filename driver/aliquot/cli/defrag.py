@@ -22,7 +22,8 @@ def run(
         bool, typer.Option("--apply", help="Evict the pods, and hold the node until the pod has it.")
     ] = False,
     unowned: Annotated[
-        bool, typer.Option("--include-unowned", help="Also evict pods that no controller would recreate.")
+        bool,
+        typer.Option("--include-unowned", help="Also evict pods that may not come back, such as a Job's."),
     ] = False,
     node: Annotated[
         str | None, typer.Option(callback=options.node_name, help="Make room only on this node.")

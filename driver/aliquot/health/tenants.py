@@ -113,7 +113,7 @@ class Tenants:
                 self._evict(pod)
                 self._events.emit(pod.subject, "GpuPodEvicted", f"evicted: {cause}", key="evicted")
                 return
-            obstacle = "no controller would recreate it"
+            obstacle = "no controller is sure to recreate it"
         except ApiError as error:
             obstacle = str(error)
         message = f"not evicted: {obstacle}. {cause}"

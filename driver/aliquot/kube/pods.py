@@ -9,6 +9,9 @@ from aliquot.kube.events import Subject
 from aliquot.kube.mirror import Mirror
 from aliquot.model.allocation import ClaimRef
 
+REPLICATORS = frozenset({"ReplicaSet", "StatefulSet", "ReplicationController"})
+"""The kinds of owner that are sure to replace an evicted pod, on any node."""
+
 _STATIC_POD_UID = "kubernetes.io/config.mirror"
 
 
@@ -50,8 +53,8 @@ class Pod:
 
     @property
     def replaceable(self) -> bool:
-        """Whether a controller would recreate it. A static pod is owned by its Node and can't be evicted."""
-        return self.controller not in ("", "Node")
+        """Whether to give it up when its GPU can't serve it. A Job then retries, or at least ends."""
+        return self.controller in {*REPLICATORS, "DaemonSet", "Job"}
 
 
 def from_json(pod: Json) -> Pod:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from aliquot.kube.pods import REPLICATORS
 from aliquot.placement import matching
 from aliquot.placement.diagnosis import Case
 from aliquot.placement.filters import hold_for
@@ -19,7 +20,7 @@ def allowance(budget: Plain) -> int:
 
 class Rules:
     def __init__(self, case: Case, *, unowned: bool) -> None:
-        """With `unowned`, pods that nothing would recreate may go too."""
+        """With `unowned`, pods that nothing is sure to recreate may go too."""
         self._case = case
         self._unowned = unowned
         self._hold = [hold_for(case.pod)]
@@ -68,4 +69,7 @@ class Rules:
         yield len(budgets) > 1, "under several PodDisruptionBudgets, which the Eviction API refuses"
         if budgets:
             yield allowance(budgets[0]) < 1, f"the PodDisruptionBudget {budgets[0]} allows no disruption"
-        yield not owner and not self._unowned, "no controller would recreate them (see --include-unowned)"
+        yield (
+            not (self._unowned or (owner and owner.kind in REPLICATORS)),
+            "no controller is sure to recreate them (see --include-unowned)",
+        )

@@ -99,7 +99,16 @@ def test_eviction_waits_for_the_grace_period_which_a_recovery_starts_again(world
     assert {("node", "GpuRecovered"), ("tenant", "GpuPodEvicted")} <= world.told
 
 
-@pytest.mark.parametrize("controller", ["", "Node"])
+@pytest.mark.parametrize("controller", ["StatefulSet", "ReplicationController", "DaemonSet", "Job"])
+def test_the_pods_of_every_built_in_workload_are_evicted(world, controller):
+    world.add("tenant", "gpu-a", controller=controller)
+    world.faults = {"gpu-a": "Xid 48"}
+
+    assert world.at(0) == []
+    assert world.at(500) == ["tenant"]
+
+
+@pytest.mark.parametrize("controller", ["", "Node", "Pod", "Workflow"])
 def test_a_pod_that_nothing_would_recreate_is_spared(world, controller):
     world.add("tenant", "gpu-a", controller=controller)
     world.faults = {"gpu-a": "Xid 48"}

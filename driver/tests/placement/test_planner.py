@@ -41,7 +41,7 @@ def test_of_single_pods_that_suffice_the_smallest_goes():
     ("options", "reason"),
     [
         ({"priority": 1}, "higher priority"),
-        ({"owner": None}, "no controller would recreate"),
+        ({"owner": None}, "no controller is sure to recreate"),
         ({"owner": "DaemonSet"}, "tied to their node"),
         ({"owner": "Node"}, "tied to their node"),
         ({"labels": {"aliquot.dev/defrag": "skip"}}, "labelled"),
@@ -62,6 +62,23 @@ def test_a_protected_pod_stays_and_the_plan_says_why(options, reason):
     [said] = plan.protected
     assert reason in said
     assert victims(world, gpus(1), unowned=True) == (["tenant"] if options == {"owner": None} else None)
+
+
+@pytest.mark.parametrize("owner", ["ReplicaSet", "StatefulSet", "ReplicationController"])
+def test_a_pod_that_is_sure_to_be_replaced_may_go(owner):
+    world = World("t4x1")
+    world.occupy(0, name="tenant", owner=owner)
+
+    assert victims(world, gpus(1)) == ["tenant"]
+
+
+@pytest.mark.parametrize("owner", ["Job", "Workflow", "Pod"])
+def test_a_pod_of_any_other_owner_goes_only_when_told(owner):
+    world = World("t4x1")
+    world.occupy(0, name="tenant", owner=owner)
+
+    assert victims(world, gpus(1)) is None
+    assert victims(world, gpus(1), unowned=True) == ["tenant"]
 
 
 def test_a_replica_is_not_evicted_for_its_sibling():
@@ -108,7 +125,7 @@ class Puzzle:
             app, cpu = chance.choice(["web", "db", "", "", ""]), chance.randint(0, 2)
             priority, owned = chance.choice([-3, 0, 0, 0, 5, 5, 7]), chance.random() > 0.1
             self.pods[name] = {"node": node, "app": app, "cpu": cpu, "priority": priority, "owned": owned}
-            owner = "Job" if owned else None
+            owner = "ReplicaSet" if owned else None
             self.world.add_pod(
                 name, node, labels={"app": app}, requests={"cpu": str(cpu)}, priority=priority, owner=owner
             )
