@@ -41,6 +41,7 @@ def replica(ns, name, mib=None, **spec):
 
 
 def waiting(ns, name="big", **size):
+    """Returns once the scheduler has turned the pod down: until then, --apply refuses."""
     ns.create(fleet.claim(name, **size))
     assert "cannot allocate" in fleet.refusal(fleet.try_pod(ns.api, fleet.pod(name, name), ns.name))
     return f"{ns.name}/{name}"
@@ -170,12 +171,30 @@ def test_room_that_comes_free_in_parts_is_kept_from_a_quick_replacement(api, ns)
     assert defrag.carry_out(api, pod, plan, unowned=False, seconds=60, say=once_both_are_evicted) == "a"
 
 
-def test_a_timeout_lifts_the_hold(api, ns):
-    crowded_node(ns, terminationGracePeriodSeconds=600)
+def test_it_refuses_a_pod_that_waits_for_a_scheduler_or_a_volume(cluster, ns):
+    victim, _ = crowded_node(ns)
+    disk = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    volume_claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}}
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    ns.create(volume_claim | {"spec": disk}, fleet.claim("unseen"), fleet.claim("diskless"))
+    ns.create(fleet.pod("unseen", "unseen", schedulerName="nonesuch"))
+    fleet.try_pod(ns.api, fleet.pod("diskless", "diskless", volumes=volumes), ns.name)
+
+    for name, reason in (("unseen", "nonesuch has not tried"), ("diskless", "waits for a volume")):
+        refused = cluster.run("aliquot", "defrag", f"{ns.name}/{name}", "--apply", check=False)
+        assert refused.returncode == 1
+        assert reason in refused.stderr
+
+    assert victim in ns.pods()
+    assert taints(ns) == [OWN_TAINT]
+
+
+def test_the_hold_lasts_for_the_grace_period_and_the_timeout(api, ns):
+    crowded_node(ns, terminationGracePeriodSeconds=2)
     pod = Reader(api).pod(ns.name, "big")
     plan = defrag.report(Reader(api), pod, unowned=False)
 
-    with pytest.raises(AliquotError, match=r"not scheduled within 0\.1 s"):
+    with pytest.raises(AliquotError, match=r"not scheduled within 2\.1 s"):
         defrag.carry_out(api, pod, plan, unowned=False, seconds=0.1, say=print)
 
     assert taints(ns) == [OWN_TAINT]

@@ -29,7 +29,10 @@ def run(
         str | None, typer.Option(callback=options.node_name, help="Make room only on this node.")
     ] = None,
     timeout: Annotated[
-        int, typer.Option(min=1, metavar="SECONDS", help="How long to hold the node after the evictions.")
+        int,
+        typer.Option(
+            min=1, metavar="SECONDS", help="How long to hold the node beyond the longest grace period."
+        ),
     ] = 300,
     output: options.Output = options.Format.TEXT,
     kubeconfig: options.Kubeconfig = None,

@@ -1,5 +1,6 @@
 """The report of `aliquot defrag`, and the carrying out of its plan."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,6 +15,8 @@ from aliquot.placement.planner import Plan
 from aliquot.placement.reader import Reader
 
 _POLL_SECONDS = 0.25
+# Being unbound is no obstacle for a volume that waits for its first consumer, so ask the scheduler.
+_VOLUME_TROUBLE = re.compile("persistentvolumeclaim|persistent volumes|free storage", re.IGNORECASE)
 
 
 class Eviction(Record, kw_only=True):
@@ -32,6 +35,10 @@ class Report(Record, kw_only=True):
     exhaustive: bool
     summary: str
     notes: list[str]
+    grace_seconds: int = 0
+    """The longest that a pod may take to leave the node."""
+    obstacle: str | None = None
+    """Why the pod might not get the room, so that the plan must not be carried out."""
     scheduled_on: str | None = None
 
 
@@ -57,7 +64,30 @@ def report(reader: Reader, pod: Pod, *, unowned: bool, node: str = "") -> Report
         exhaustive=plan.exhaustive,
         summary=_summary(case, plan),
         notes=list(_notes(case, plan)),
+        grace_seconds=_longest_grace(case, plan),
+        obstacle=_obstacle(pod) if plan.node else None,
     )
+
+
+def _longest_grace(case: Case, plan: Plan) -> int:
+    """A plan also counts on the room of pods that are already ending."""
+    tenants = case.cluster.hosts[plan.node].pods if plan.node else []
+    ending = (each.metadata.deletion_grace_period_seconds for each in tenants)
+    return max([0, *ending, *(each.spec.termination_grace_period_seconds for each in plan.victims)])
+
+
+def _obstacle(pod: Pod) -> str | None:
+    verdict = pod.condition("PodScheduled")
+    said = words.printable(verdict.message)
+    # The API server writes SchedulingGated, and it stays until a scheduler has tried the pod.
+    if verdict.status != "False" or verdict.reason == "SchedulingGated":
+        return (
+            f"the scheduler {pod.spec.scheduler_name} has not tried {pod} yet; "
+            "check that it runs, and try again"
+        )
+    if _VOLUME_TROUBLE.search(said):
+        return f"{pod} waits for a volume, which no eviction gives it; mend that first ({said})"
+    return None
 
 
 def _eviction(pod: Pod) -> Eviction:
@@ -101,15 +131,18 @@ def lines(answer: Report, *, applying: bool) -> Iterator[str]:
         owner = words.printable(each.controller or "no controller: it will not come back")
         yield f"  {f'{each.namespace}/{each.name}':<{width}}  priority {each.priority}  {owner}"
     yield from (f"Note: {words.printable(each)}" for each in answer.notes)
-    if answer.evictions and not applying:
+    if answer.obstacle and not applying:
+        yield f"Nothing was changed, and --apply would refuse: {answer.obstacle}"
+    elif answer.evictions and not applying:
         yield "Nothing was changed. To carry this out, add --apply."
 
 
 def carry_out(
     api: Client, pod: Pod, plan: Report, *, unowned: bool, seconds: float, say: Callable[[str], None]
 ) -> str:
-    """Returns the node that the pod was scheduled on."""
+    """Returns the node that the pod was scheduled on. It has `seconds` beyond the longest grace period."""
     assert plan.node
+    _check(plan)
     reader, kept = Reader(api), hold.Hold(api, plan.node, pod)
     with kept.taken():
         say(f"holding {plan.node} for {pod}")
@@ -119,6 +152,7 @@ def carry_out(
             each.uid for each in plan.evictions
         }:
             raise AliquotError(f"{plan.node} has changed, and nothing was evicted; run the command again")
+        _check(fresh)
         victims = [pods.Pod(each.namespace, each.name, each.uid) for each in fresh.evictions]
         for victim in victims:
             _evict(api, victim, "nothing was evicted", dry_run=True)
@@ -128,7 +162,12 @@ def carry_out(
             kept.check()
             _evict(api, victim, f"{number} of {len(victims)} pods were evicted", dry_run=False)
             say(f"evicted {victim}")
-        return _wait(reader, pod, seconds)
+        return _wait(reader, pod, fresh.grace_seconds + seconds)
+
+
+def _check(plan: Report) -> None:
+    if plan.obstacle:
+        raise AliquotError(f"nothing was evicted: {plan.obstacle}")
 
 
 def _again(reader: Reader, pod: Pod) -> Pod:

@@ -39,6 +39,7 @@ class Meta(Base, frozen=True):
     generation: int = 0
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int = 0
     labels: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
 
@@ -69,6 +70,7 @@ class Toleration(Base, frozen=True):
 class Condition(Base, frozen=True):
     type: str
     status: str
+    reason: str = ""
     message: str = ""
 
 
@@ -120,6 +122,7 @@ class PodSpec(Base, frozen=True):
     node_name: str = ""
     scheduler_name: str = ""
     priority: int = 0
+    termination_grace_period_seconds: int = 30
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     overhead: dict[str, str] = {}
