@@ -131,6 +131,16 @@ def _takes_all(device: Device, takes: Amounts) -> bool:
 def plan(case: Case, *, unowned: bool = False, node: str = "") -> Plan:
     """Least by the highest priority evicted, then the number of pods, then their priorities' sum."""
     rules = victims.Rules(case, unowned=unowned)
+    found = _search(case, rules, node)
+    if found.node and not found.exhaustive and not node:
+        # Carrying a plan out searches its node alone, with more steps, and must come to the same victims.
+        refined = _search(case, rules, found.node)
+        if refined.node:
+            found.victims = refined.victims
+    return found
+
+
+def _search(case: Case, rules: victims.Rules, node: str) -> Plan:
     prospects = [] if case.blockers else [each for each in case.prospects if not each.objections]
     sites = [_Site(case, each, rules) for each in prospects if node in ("", each.host.name)]
     sites = [site for site in sites if site.variants]

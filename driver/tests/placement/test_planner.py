@@ -6,7 +6,8 @@ import pytest
 
 from aliquot.placement import planner
 from e2e import fleet
-from tests.placement.world import GIB, World, gpus, memory
+from e2e.harness import builders
+from tests.placement.world import GIB, World, gpus, memory, wants
 
 A100 = fleet.gpu_mib("a100x8")
 CORES = 16
@@ -101,6 +102,23 @@ def test_a_gpu_with_dozens_of_tenants_is_searched_in_full():
         world.occupy(index, mib=2 * GIB + 40 * number)
 
     assert len(victims(world, memory(40))) == 14
+
+
+def test_a_plan_that_was_cut_short_has_the_victims_that_its_node_alone_gives(monkeypatch):
+    monkeypatch.setattr(planner, "_STEPS", 5000)
+    chance, world = random.Random(0), World()
+    for index in range(8):
+        for _ in range(chance.randint(2, 3)):
+            mib = chance.choice([10, 20, 25]) * GIB
+            world.occupy(index, mib=mib, requests={"cpu": str(chance.randint(2, 10))})
+    for name in (f"idle-{number}" for number in range(30)):
+        world.add_node(name, manifest=fleet.node(name, cpu="1"))
+    case = world.case(wants(builders.request("40Gi", count=4)), requests={"cpu": "32"})
+
+    plan = planner.plan(case)
+
+    assert (plan.node, plan.exhaustive, len(plan.victims)) == ("a", False, 4)
+    assert plan.victims == planner.plan(case, node="a").victims
 
 
 class Puzzle:
