@@ -1,7 +1,7 @@
 """Whether a pod fits on each node and, where it doesn't, why."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from aliquot.placement.demand import Criteria, Request
 from aliquot.placement.devices import MEMORY, Device
 from aliquot.placement.filters import Filters
 from aliquot.placement.objects import Pod
-from aliquot.placement.offers import Matcher, Offer
+from aliquot.placement.offers import Matcher, Offer, Option
 
 _STEPS = 5000
 
@@ -48,6 +48,13 @@ class Prospect:
     offers: dict[Criteria, Offer]
     variants: list[tuple[Request, ...]]
 
+    @property
+    def selector_errors(self) -> list[str]:
+        return [offer.error for offer in self.offers.values() if offer.error]
+
+    def shortages(self) -> dict[str, int]:
+        return compute.shortages(self.resources, self.host.node, self.host.pods)
+
 
 class Case:
     """A waiting pod, set against every node."""
@@ -69,8 +76,7 @@ class Case:
         verdict, reasons = min(findings, key=_order, default=Finding(Verdict.NO_MATCH))
         if verdict is Verdict.NO_MATCH:
             return Finding(verdict, (*reasons, *prospect.objections))
-        short = compute.shortages(prospect.resources, host.node, host.pods)
-        lacks = [compute.describe(name, missing) for name, missing in short.items()]
+        lacks = [compute.describe(name, missing) for name, missing in prospect.shortages().items()]
         if prospect.objections or (lacks and verdict is Verdict.FITS):
             verdict = Verdict.UNUSABLE
         return Finding(verdict, (*prospect.objections, *reasons, *lacks))
@@ -94,11 +100,12 @@ class Case:
         )
 
     def _selector_errors(self) -> list[str]:
+        """Devices are the scheduler's last filter, so selectors run only on nodes that pass all others."""
         errors = {
-            offer.error: prospect.host.name
+            error: prospect.host.name
             for prospect in reversed(self.prospects)
-            for offer in prospect.offers.values()
-            if offer.error and not prospect.objections
+            for error in prospect.selector_errors
+            if not prospect.objections and not prospect.shortages()
         }
         return [
             f"on {node}, {error}; the scheduler then tries no other node, so mend it or guard it with has()"
@@ -138,12 +145,15 @@ def _devices(host: Host, requests: Sequence[Request], offers: dict[Criteria, Off
         if fits(usable, _now):
             return Finding(Verdict.FITS)
         if not fits(wanted, _empty):
+            if _lacks_only_withdrawn(host, wanted, steps):
+                return Finding(Verdict.UNHEALTHY, _faults(host))
             return _no_match(host, requests, offers)
         if usable != wanted and (fits(wanted, _now) or not fits(usable, _empty)):
             return _tainted(host, wanted)
         drivers = dict.fromkeys(slot.options[0].device.driver for slot in usable)
         groups = ([slot for slot in usable if slot.options[0].device.driver == each] for each in drivers)
-        verdict, reasons = _crowded(next((group for group in groups if not fits(group, _now)), usable))
+        crowded = next((group for group in groups if not fits(group, _now)), usable)
+        verdict, reasons = _crowded(crowded, steps)
     except Exhausted:
         return Finding(Verdict.UNKNOWN, ("there are too many ways to choose devices to try them all",))
     return Finding(verdict, (*reasons, *_faults(host)))
@@ -153,13 +163,40 @@ def _faults(host: Host) -> tuple[str, ...]:
     return tuple(f"{name} is unhealthy: {cause}" for name, cause in host.faults.items())
 
 
+def _lacks_only_withdrawn(host: Host, wanted: Sequence[Slot], steps: Steps) -> bool:
+    """Whether the empty node would do if it still listed its sick GPUs, taken to be like the others."""
+    listed = {parent_name(each.name) for each in host.devices} - {""}
+    withdrawn = host.faults.keys() - listed
+    size = words.partition_size(each for slot in wanted for each in slot.constraints)
+    if not withdrawn or len(listed | withdrawn) < size:
+        return False
+    matched = [parent_name(option.device.name) for slot in wanted for option in slot.options]
+    if not listed or size:
+        # No GPU is left to go by, or the withdrawn one has a rank of its own.
+        return not listed or bool(matched)
+    likeliest = max(dict.fromkeys(matched), key=matched.count, default=None)
+    twins = {
+        model: [
+            replace(model, attributes={key: (gpu, value) for key, value in model.attributes.items()})
+            for gpu in withdrawn
+        ]
+        for model in host.devices
+        if parent_name(model.name) == likeliest
+    }
+    restored = [
+        Slot(
+            slot.options
+            + [Option(twin, each.takes) for each in slot.options for twin in twins.get(each.device, ())],
+            tuple(each for each in slot.constraints if each.distinct),
+        )
+        for slot in wanted
+    ]
+    return allocator.fits(restored, _empty, steps)
+
+
 def _no_match(host: Host, requests: Sequence[Request], offers: dict[Criteria, Offer]) -> Finding:
     missed = [request for request in requests if not offers[request.criteria].options]
     size = words.partition_size(each for request in requests for each in request.constraints)
-    listed = {parent_name(each.name) for each in host.devices} - {""}
-    withdrawn = host.faults.keys() - listed
-    if withdrawn and len(listed | withdrawn) >= size and (len(missed) < len(requests) or not listed):
-        return Finding(Verdict.UNHEALTHY, _faults(host))
     reasons = []
     if len(missed) < len(requests):
         if size:
@@ -183,12 +220,23 @@ def _tainted(host: Host, wanted: Sequence[Slot]) -> Finding:
     return Finding(Verdict.UNUSABLE, (f"its claim does not tolerate the device taint {', '.join(taints)}",))
 
 
-def _crowded(wanted: Sequence[Slot]) -> Finding:
+def _room_for(wanted: Sequence[Slot], steps: Steps) -> int:
+    """How many fit together, the smallest first, of slots that do not all fit."""
+    ordered = sorted(wanted, key=_least_mib)
+    failing = (n for n in range(1, len(ordered)) if not allocator.fits(ordered[:n], _now, steps))
+    return next(failing, len(ordered)) - 1
+
+
+def _least_mib(slot: Slot) -> int:
+    return min(each.device.mib(each.takes) for each in slot.options)
+
+
+def _crowded(wanted: Sequence[Slot], steps: Steps) -> Finding:
     """Fragmented if what is free would do in another arrangement; otherwise full."""
     takes = {each.device: each.takes for slot in wanted for each in slot.options}
     free = {device: device.free() for device in takes}
     able = sum(allocator.copies(takes[device], free[device]) > 0 for device in takes)
-    needed_mib = sum(min(each.device.mib(each.takes) for each in slot.options) for slot in wanted)
+    needed_mib = sum(map(_least_mib, wanted))
     # Memory is of no use on a GPU that has as many tenants as it may.
     closed = [
         device
@@ -208,6 +256,9 @@ def _crowded(wanted: Sequence[Slot]) -> Finding:
     if needed_mib and sum(left) >= needed_mib:
         if whole:
             return Finding(Verdict.FRAGMENTED, (f"{total}, but {words.count(able, f'whole {noun}')}",))
+        if max(left) >= max(map(_least_mib, wanted)):
+            room = f"room for {_room_for(wanted, steps)} of the {len(wanted)} shares asked for"
+            return Finding(Verdict.FRAGMENTED, (f"{total}, but {room}", *notes))
         return Finding(
             Verdict.FRAGMENTED, (f"{total}, at most {words.size(max(left))} on one {noun}", *notes)
         )

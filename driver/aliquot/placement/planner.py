@@ -141,7 +141,9 @@ def plan(case: Case, *, unowned: bool = False, node: str = "") -> Plan:
 
 
 def _search(case: Case, rules: victims.Rules, node: str) -> Plan:
-    prospects = [] if case.blockers else [each for each in case.prospects if not each.objections]
+    # Room on a node where a selector fails would only let the scheduler get as far as that error.
+    usable = (each for each in case.prospects if not each.objections and not each.selector_errors)
+    prospects = [] if case.blockers else list(usable)
     sites = [_Site(case, each, rules) for each in prospects if node in ("", each.host.name)]
     sites = [site for site in sites if site.variants]
     levels = {site: {_NO_EVICTIONS, *(each.priority for each in site.candidates.values())} for site in sites}

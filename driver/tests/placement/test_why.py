@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from aliquot.config.node import NodeConfig, Split
-from aliquot.placement import why
+from aliquot.placement import planner, why
 from e2e import fleet
 from e2e.harness import DRIVER, builders
 from tests.placement.world import GIB, World, gpus, memory, wants
@@ -34,6 +34,15 @@ def test_free_memory_on_several_gpus_is_fragmented():
     assert world.verdict(memory(61)) == ("full", "60 GiB free, 61 GiB needed")
     assert world.verdict(memory(20)) == ("fits",)
     assert world.verdict(fleet.claim("wanted", mib=20 * GIB + 1))[0] == "fragmented"
+
+
+def test_shares_that_fit_one_by_one_but_not_together_are_counted():
+    world = World()
+    world.occupy(*range(1, 8), mib=60 * GIB)
+    two = wants(builders.request("50Gi", name="x"), builders.request("50Gi", name="y"))
+
+    assert world.verdict(two) == ("fragmented", "213.7 GiB free, but room for 1 of the 2 shares asked for")
+    assert world.verdict(wants(builders.request("30Gi", count=4)))[1].endswith("2 of the 4 shares asked for")
 
 
 def test_small_shares_on_every_gpu_keep_out_a_whole_one():
@@ -72,6 +81,20 @@ def test_a_selector_that_fails_blocks_the_pod_everywhere():
     assert 'no such key "prodctName"' in answer.blockers[0]
 
 
+def test_a_selector_is_not_run_on_a_node_that_lacks_cpu_and_no_room_is_made_there():
+    own = f'device.attributes["{DRIVER}"]'
+    claim = wants(
+        builders.request(cel=f'{own}.index == 0 || {own}.productName.contains("A100") || {own}.nope')
+    )
+    world = World("l4x2")
+    world.add_pod("hog", requests={"cpu": "128"})
+    world.add_node("b")
+
+    assert world.why(claim).summary == "cannot be scheduled anywhere"
+    assert world.why(claim, requests={"cpu": "4"}).summary == "fits on 1 node"
+    assert not planner.plan(world.case(claim, requests={"cpu": "4"}), node="a").node
+
+
 def test_a_tainted_gpu_is_unhealthy_only_where_it_is_what_is_missing():
     world = World(sick=[0])
     world.occupy(4)
@@ -87,6 +110,16 @@ def test_a_withdrawn_gpu_is_unhealthy_too():
 
     assert world.verdict(gpus(8)) == ("unhealthy", f"{FIRST_GPU} is unhealthy: Xid 79")
     assert world.verdict(gpus(16))[0] == "no-match"
+
+
+@pytest.mark.parametrize("features", [GATES_OFF, replace(fleet.ALPHA_1_34, taints=False), fleet.ALPHA_1_34])
+def test_a_sick_gpu_is_not_blamed_for_what_the_healthy_node_could_not_give(features):
+    world = World("l4x2", sick=[0], features=features)
+    other = builders.request(name="other", cel='device.driver == "other"')
+
+    assert world.verdict(wants(builders.request(count=2)))[0] == "unhealthy"
+    assert world.verdict(wants(builders.request(count=4)))[0] == "no-match"
+    assert world.verdict(wants(builders.request(), other))[0] == "no-match"
 
 
 def test_an_admins_device_taint_bars_only_claims_that_do_not_tolerate_it():
