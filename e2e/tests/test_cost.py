@@ -20,6 +20,8 @@ PRICES = "currency: USD\nprices:\n  A100: 3.60\n  L4: 0.72\n"
 MIDNIGHT = unix("2025-02-01T00:00")
 HOUR, DAY = 3600, 86400
 FEBRUARY = ("--from", "2025-02-01", "--to", "2025-02-01T02:00")
+MARCH = unix("2025-03-01T00:00")
+TEN_DAYS = ("--from", "2025-03-01T00:00:01", "--to", "2025-03-11T00:00:01")
 ODD = 'a"} or vector(1) # \\ <b>é'
 
 
@@ -120,12 +122,50 @@ def troubles(folder):
     return [line for recording in [*going, removed] for line in recording.lines] + twins
 
 
+def silences(folder):
+    """Nodes that go unscraped for days around TEN_DAYS, each beside one that has no long silence."""
+    # In days from its start: when the node is there from, and when it is not scraped.
+    cases = {
+        "joined": (1, 1, 7),
+        "joined-soon": (1, 1, 3),
+        "over-start": (-3, -2.5, 2.5),
+        "over-end": (-1, 7.5, 12.5),
+        "just-over": (-1, 2, 5 + 1 / 96),
+        "dark": (-1, -1 / 24, 14),
+        "long-dark": (-6, -5, 14),
+        "joined-dark": (1, 1, 14),
+        "gone": (-1, -1 / 24, None),
+    }
+    lines = []
+    for cluster, (joined, quiet, back) in cases.items():
+        steady = ClockedNode(folder / f"{cluster}-steady", A100, name="steady", time=MARCH - DAY)
+        recording = Recording(folder, cluster, A100, start=MARCH + joined * DAY)
+        node = recording.node
+        # A scrape every six hours keeps this quick. Those near an end of the period or the silence matter.
+        days = {quarter / 4 for quarter in range(-24, 57)} | {quiet, back or quiet}
+        for day in sorted(days):
+            node.time = steady.time = MARCH + day * DAY + 1
+            if day in (0, 2, 4, 6, 8, 10):
+                lines += recording.stored(steady.scrape())
+            if day >= joined:
+                page = node.scrape()
+                if day == quiet:
+                    node.prepare("lost/job")
+                if day == quiet + 1:
+                    node.unprepare("lost/job")
+                if (joined < quiet and day <= quiet) or (back and day >= back):
+                    lines += recording.stored(page)
+    return lines
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cost")
     with skipped_if_unsupported():
         prometheus.program("prometheus")
-    with prometheus.running(folder, history=month_end(folder) + troubles(folder)) as running:
+    with prometheus.running(
+        folder, history=month_end(folder) + troubles(folder) + silences(folder)
+    ) as running:
         yield running
     shutil.rmtree(folder)
 
@@ -248,6 +288,35 @@ def test_gaps_are_reported_and_only_what_is_known_is_billed(bill, cluster, expec
     # The two halves of an odd number of cents tie for it.
     assert sorted(lines(result).values()) == sorted(expected.values())
     assert lines(result).keys() == expected.keys()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "unbilled"),
+    [
+        ("joined", [("unreliable", "03-02", "03-08")]),
+        ("joined-soon", []),
+        ("over-start", [("unreliable", "02-26", "03-03")]),
+        ("over-end", [("unreliable", "03-08", "03-13")]),
+        ("just-over", [("unreliable", "03-03", "03-06")]),
+        ("dark", [("missing", "03-01", "03-11")]),
+        ("long-dark", [("missing", "03-01", "03-11")]),
+        ("joined-dark", [("missing", "03-02", "03-11")]),
+        ("gone", []),
+    ],
+)
+def test_a_silence_that_can_hide_a_tenant_is_reported(bill, cluster, unbilled):
+    found = [gap for gap in bill(*TEN_DAYS, cluster=cluster)["gaps"] if gap["node"] != "steady"]
+
+    assert [
+        (gap["kind"], gap["from"][5:10], gap["to"][5:10]) for gap in found if not gap["billed"]
+    ] == unbilled
+
+
+def test_a_job_before_a_first_scrape_is_billed_or_the_bill_is_incomplete(bill):
+    soon, late = (bill(*TEN_DAYS, cluster=cluster) for cluster in ("joined-soon", "joined"))
+
+    assert (lines(soon)["lost"], soon["complete"]) == (86.40, True)
+    assert ("lost" in lines(late), late["complete"]) == (False, False)
 
 
 def test_counters_that_fell_are_reported(bill):

@@ -15,6 +15,8 @@ from aliquot.model.errors import AliquotError
 
 REACH = names.LINGER_SECONDS
 """How far from either end of the period a scrape is still used."""
+_HORIZON = 31 * 86400
+"""How long after the period a meter's return still shows that its node was there all along."""
 
 # Scraped without honor_labels, ours are renamed wherever the target has a label of the same name.
 _RENAMED = ("node", "model", "namespace", "team")
@@ -124,13 +126,15 @@ class Counters:
             return Edge(time, meter.started if known else before, after)
 
         start, end = self._period.start, self._period.end
+        later = self._at("min", "min_over_time", names.METER_TIME, _HORIZON, end + _HORIZON)
+        near = dict.fromkeys(later, Ends(None, None, None, None)) | self.ends(names.METER_TIME)
         return {
             series.meter: Coverage(
                 series.meter,
-                edge(series.meter, start, times.before_start, times.after_start),
-                edge(series.meter, end, times.before_end, times.after_end),
+                edge(series.meter, start, times.before_start, times.after_start or later.get(series)),
+                edge(series.meter, end, times.before_end, times.after_end or later.get(series)),
             )
-            for series, times in self.ends(names.METER_TIME).items()
+            for series, times in near.items()
             if series.meter.started < end
         }
 

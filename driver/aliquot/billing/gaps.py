@@ -61,7 +61,7 @@ def find(
     for node, its_meters in groupby(meters, lambda each: each.meter.node):
         gaps += _uncovered(period, node, list(its_meters))
     for each in meters:
-        gaps += _estimated(each)
+        gaps += _at_the_ends(each)
         gaps += _unscraped(period, each.meter.node, scrapes.get(each.meter, {}), step)
     first = min((each.meter.started for each in meters), default=period.end)
     if first > period.start + TOLERANCE:
@@ -87,14 +87,21 @@ def _uncovered(period: Period, node: str, meters: list[Coverage]) -> Iterator[Ga
         yield from gap(max(newest.first, newest.last), period.end, kind, TOLERANCE)
 
 
-def _estimated(coverage: Coverage) -> Iterator[Gap]:
+def _at_the_ends(coverage: Coverage) -> Iterator[Gap]:
+    """A tenant's series can begin and expire in a silence longer than REACH, and its time then looks idle."""
+    node, started = coverage.meter
     for edge in (coverage.start, coverage.end):
         if edge.bridge and edge.bridge[1] - edge.bridge[0] > TOLERANCE:
-            yield Gap(coverage.meter.node, *edge.bridge, Kind.ESTIMATED)
+            start, end = edge.bridge
+            yield Gap(node, start, end, Kind.UNRELIABLE if end - start > REACH else Kind.ESTIMATED)
+    first_scrape = coverage.start.after
+    if first_scrape and started == coverage.first < coverage.last and first_scrape - started > REACH:
+        yield Gap(node, started, first_scrape, Kind.UNRELIABLE)
 
 
 def _unscraped(period: Period, node: str, scrapes: Mapping[int, float], step: int) -> Iterator[Gap]:
     for earlier, later in pairwise(sorted(scrapes)):
         if later > earlier + 1:
             start, end = scrapes[earlier], period.start + later * step
-            yield Gap(node, start, end, Kind.UNRELIABLE if end - start > REACH else Kind.BRIDGED)
+            # The silence ended somewhere in the later step, so it is judged by the longest that it can be.
+            yield Gap(node, start, end, Kind.UNRELIABLE if scrapes[later] - start > REACH else Kind.BRIDGED)
