@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from aliquot.billing import amounts
@@ -13,9 +14,13 @@ _DELIMITERS = ";\t,|"
 _MODEL = {"model", "models", "modell", "product", "gpu", "gpus", "card", "accelerator", "name", "type"}
 _PRICE = {"price", "prices", "cost", "rate", "preis", "prix", "precio"}
 _TEXT = {"note", "notes", "comment", "comments", "description", "currency"}
-_HOUR = {"hour", "hours", "hourly", "hr", "h", "gpuhour", "stunde"}
+_HOUR = {"hour", "hourly", "hr", "h", "gpuhour", "stunde", "heure", "hora"}
+_PER = {"per", "pro", "je", "par", "por"}
+_GPU_HOUR = _HOUR | {"gpu", "card", "device", "accelerator"}
 _OTHER_UNIT = re.compile(
-    r"(?:second|sec|minute|min|day|daily|week|month|mo|year|yr|annual|cent|gi?b|node)(?:s|ly)?"
+    r"\b(?:second|sec|minute|min|hours|hrs|day|daily|week|month|mo|year|yr|annual|cent|gi?b|total"
+    r"|node|instance|vm|server|machine|host|system|rack|cluster|pod|gpus|(?!1 )\d\d? gpu|\d+x|x\d+)"
+    r"(?:s|ly|hour)?\b"
 )
 
 
@@ -33,26 +38,49 @@ class Columns(NamedTuple):
 
 
 def heading_words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).casefold()))
+    return set(_words(text))
+
+
+def _words(text: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=Per)(?=[A-Z0-9])", " ", text).replace("/", " per ")
+    return re.findall(r"[^\W_]+", spaced.casefold())
+
+
+def _names_money(text: str) -> bool:
+    return bool(heading_words(text) & _PRICE or amounts.currency_in(text))
+
+
+def _says_only_per_hour(heading: str) -> bool:
+    """True of `Hourly rate` and `per GPU-hour`, but not of `GPU hour` or `Power cost per hour`."""
+    words = heading_words(heading)
+    rate = _names_money(heading) or words & {*_PER, "hourly"}
+    return bool(rate and words & _HOUR) and all(map(_names_money, words - _PER - _GPU_HOUR - {"in"}))
+
+
+def _has_other_unit(heading: str) -> bool:
+    words = _words(heading)
+    units = {unit for word, unit in pairwise(words) if word in _PER}
+    return bool(_OTHER_UNIT.search(" ".join(words))) or not all(map(_names_money, units - _GPU_HOUR))
 
 
 def columns(headings: Sequence[str]) -> Columns | None:
     """None if these are not a table's headings."""
     words = [heading_words(heading) for heading in headings]
-    prices = [
+    prices = [index for index, each in enumerate(headings) if _names_money(each) or _says_only_per_hour(each)]
+    models = [
         index
         for index, each in enumerate(words)
-        if each & (_PRICE | _HOUR) or amounts.currency_in(headings[index])
+        if each & _MODEL and not each & {*_HOUR, "hours"} and index not in prices
     ]
-    models = [index for index, each in enumerate(words) if each & _MODEL and index not in prices]
     if not prices or not models or any(map(amounts.parse, headings)):
         return None
-    hourly = [index for index in prices if not any(map(_OTHER_UNIT.fullmatch, words[index]))]
+    hourly = [index for index in prices if not _has_other_unit(headings[index])]
     if not hourly:
         raise AliquotError(
             f"{headings[prices[0]]!r} is not a price per GPU-hour; convert it, and call it price"
         )
-    hourly = [index for index in hourly if words[index] & _HOUR] or hourly
+    if any(_names_money(headings[index]) and _says_only_per_hour(headings[index]) for index in hourly):
+        hourly = [index for index in hourly if words[index] & _HOUR and _names_money(headings[index])]
     if len(hourly) > 1:
         found = " and ".join(repr(headings[index]) for index in hourly)
         raise AliquotError(f"{found} could each be the price per GPU-hour; keep one")

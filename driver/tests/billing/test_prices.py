@@ -27,6 +27,12 @@ SAME = {
     "ansi.csv": "Modell;Preis\nA100;2,50\xa0€\nL4;0,70\xa0€\n".encode("cp1252"),
     "unicode.txt": "GPU\tCurrency\tHourly rate\r\nA100\tusd\t2.5\r\nL4\tUSD\t0.7\r\n".encode("utf-16"),
     "full-width.csv": "model,price\nA100,\uff12\uff0e\uff15\nL4,0.7\n",
+    "hours-beside.csv": "Model;Price (EUR);GPU hours\nA100;2,50;744\nL4;0,70;744\n",
+    "hours-first.csv": "GPU hours,Name,Price,Min hour,Tokens per hour\n744,A100,2.5,1,9\n744,L4,0.7,1,9\n",
+    "rate-only.csv": "Model,Hours,Per GPU-hour\nA100,744,2.5\nL4,744,0.7\n",
+    "cloud.csv": "GPU,Price per instance-hour,$/GPU/h,Total cost\nA100,20,2.5,9\nL4,5.6,0.7,9\n",
+    "bought.csv": "Model,Purchase price,Price per hour in USD\nA100,15000,2.5\nL4,2500,0.7\n",
+    "camel.yaml": "- {model: A100, pricePerGPUHour: 2.5}\n- {model: L4, pricePerGpuHour: 0.7}\n",
     "mac.csv": "model,price\rA100,2.500\rL4,0.700\rL4,0.7\r",
 }
 
@@ -42,6 +48,22 @@ REFUSED = [
     ("p.csv", "model;price\nA100;1.250\n", "line 2: '1.250' could mean"),
     ("p.csv", "model,price per month\nA100,1800\n", "line 1: 'price per month' is not a price per GPU-hour"),
     ("p.csv", "model,list price,spot price\nA100,3,1\n", "'list price' and 'spot price' could each be"),
+    ("p.csv", "model,price,power cost per hour\nA100,3,1\n", "'price' and 'power cost per hour' could each"),
+    ("p.csv", "model,cost,per hour\nA100,3,1\n", "'cost' and 'per hour' could each be"),
+    ("p.csv", "model,GPU hours\nA100,744\n", "no row names the columns"),
+    ("p.yaml", "- {model: A100, pricePerVM: 32}\n", "'pricePerVM' is not a price per GPU-hour"),
+    *(
+        ("p.csv", f"model,{heading}\nA100,32.77\n", f"line 1: '{heading}' is not a price per GPU-hour")
+        for heading in (
+            "Price per instance-hour",
+            "Hourly server price",
+            "USD/box/h",
+            "Price per 1000 hours",
+            "8-GPU price per hour",
+            "Preis pro Monat",
+            "Total cost",
+        )
+    ),
     ("p.csv", "model,price\nA100,-2\n", "line 2: '-2' is not a price"),
     ("p.csv", "model,price\nA100,1800/month\n", "line 2: '1800/month' is not a price"),
     ("p.csv", "model,price\nA100,NaN\n", "line 2: 'NaN' is not a price"),
