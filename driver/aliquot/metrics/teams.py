@@ -31,7 +31,10 @@ class Teams:
     def notice(self) -> None:
         """Remembers the node's pods for the next `resolver`, by when a short job's may be gone."""
         with self._mutex:
-            self._noticed |= self._current()
+            for uid, pod in self._current().items():
+                # That a pod ran since the last update tells it from those that had finished before.
+                if not pod.finished or uid not in self._noticed:
+                    self._noticed[uid] = pod
 
     def forget(self) -> list[Pod]:
         """Lets go of the pods that are gone, and gives all that were noticed."""
@@ -43,7 +46,7 @@ class Teams:
         return {pod.uid: pod for pod in self._pods.all() if pod.claims}
 
     def resolver(self, now: Moment) -> books.TeamOf:
-        """A claim stays with its team for as long as a pod of that team uses it."""
+        """A claim stays with its team while a pod of that team uses it. Having no team yields to any team."""
         label, synced, current = self._label(), self._pods.synced, self._current().values()
 
         def by_claim(pods: list[Pod]) -> dict[tuple[str, str], set[str]]:
@@ -54,16 +57,22 @@ class Teams:
             return found
 
         running = by_claim([pod for pod in current if not pod.finished])
-        earlier = by_claim([*self.forget(), *current])
+        noticed = [*self.forget(), *current]
+        recent = by_claim([pod for pod in noticed if not pod.finished])
+        finished = by_claim([pod for pod in noticed if pod.finished])
 
         def team_of(claim: PreparedClaim, team: str | None) -> str | None:
             key = (claim.claim.namespace, claim.claim.name)
             candidates = None if claim.released else running.get(key)
-            if team is not None and (not candidates or team in candidates):
+            if team is not None and (not candidates or team in candidates - {""}):
                 return team
-            if candidates := candidates or earlier.get(key):
+            if candidates := candidates or recent.get(key):
                 return min(candidates - {""}, default="")
             patience = _ENDED_PATIENCE_SECONDS if claim.released else _PATIENCE_SECONDS
-            return "" if synced and books.seconds(claim.prepared, now) > patience else None
+            if not synced or books.seconds(claim.prepared, now) <= patience:
+                return None
+            # Its pod was never seen running. If the finished ones differ, naming a team would be a guess.
+            teams = finished.get(key, set())
+            return min(teams) if len(teams) == 1 else ""
 
         return team_of

@@ -82,6 +82,54 @@ def test_a_shared_claim_counts_once_and_follows_its_pods(node):
     assert reserved(node.scrape(10), "team") == {"vision": 5, "audio": 5}
 
 
+def test_a_job_on_a_claim_held_by_a_pod_with_no_team_pays_for_its_time(node):
+    node.prepare("a/reserved")
+    node.scrape(10)
+    node.pod("job", "a/reserved", "search")
+    assert reserved(node.scrape(3600), "team") == {"": 10, "search": 3600}
+
+    node.finish("job")
+
+    assert reserved(node.scrape(20), "team") == {"": 30, "search": 3600}
+
+
+@pytest.mark.parametrize("team", ["zeta", None])
+@pytest.mark.parametrize("seen_to_finish", [False, True])
+def test_a_short_job_is_not_billed_to_a_pod_that_finished_before(node, team, seen_to_finish):
+    node.pod("old", "a/named", "alpha")
+    node.finish("old")
+    node.prepare("a/named", team=team)
+    node.time += 4
+    if seen_to_finish:
+        node.finish("a/named")
+        node.teams.notice()
+    node.store.remove("a-named", node.now())
+
+    assert reserved(node.scrape(1), "team") == {team or "": 4}
+
+
+def test_a_finished_pod_does_not_stand_in_for_one_that_is_not_yet_known(node):
+    node.pod("old", "a/named", "alpha")
+    node.finish("old")
+    node.prepare("a/named", pod=False)
+    node.scrape(2)
+    node.pod("new", "a/named", "zeta")
+
+    assert reserved(node.scrape(2), "team") == {"zeta": 4}
+
+
+@pytest.mark.parametrize(("teams", "payer"), [(["zeta"], "zeta"), (["alpha", "zeta"], "")])
+def test_pods_only_ever_seen_finished_name_the_team_if_they_agree(node, teams, payer):
+    node.prepare("a/named", pod=False)
+    node.time += 4
+    node.unprepare("a/named")
+    for team in teams:
+        node.pod(team, "a/named", team)
+        node.finish(team)
+
+    assert reserved(node.scrape(1), "team") == {payer: 4}
+
+
 def test_a_claim_waits_for_its_pod_to_be_known(node):
     node.pods.synced = False
     node.prepare("a/job", 40, pod=False)
