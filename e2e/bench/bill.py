@@ -30,6 +30,7 @@ def history(nodes: int, tenants: int, interval: int) -> Iterator[str]:
         names.RESERVED_GPU_SECONDS: share,
         names.RESERVED_BYTE_SECONDS: share * GPU_BYTES,
         names.USED_BYTE_SECONDS: share * GPU_BYTES / 2,
+        names.MEASURED_BYTE_SECONDS: share * GPU_BYTES,
     }
     for node in range(nodes):
         meter = f'node="node-{node}",meter="{began}000"'

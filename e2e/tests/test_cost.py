@@ -111,7 +111,11 @@ def troubles(folder):
     restored.node.restart()
     pair, odd = cluster("pair"), cluster("odd", team=ODD)
     odd.target["cluster"] = ODD.replace("\\", "\\\\").replace('"', '\\"')
-    going = [late, edge, outage, restored, pair, odd]
+    mixed = Recording(folder, "mixed", A100, L4, L4, start=MIDNIGHT - 600)
+    for index in range(3):
+        mixed.node.prepare(f"team/on{index}", gpus=[index])
+    mixed.node.use["team/on1"] = 18
+    going = [mixed, late, edge, outage, restored, pair, odd]
     for recording in going:
         recording.until(at("02:05:00"), 240)
     removed = cluster("removed")
@@ -317,6 +321,19 @@ def test_a_job_before_a_first_scrape_is_billed_or_the_bill_is_incomplete(bill):
 
     assert (lines(soon)["lost"], soon["complete"]) == (86.40, True)
     assert ("lost" in lines(late), late["complete"]) == (False, False)
+
+
+def test_unknown_use_is_not_counted_as_none(bill, cost):
+    """Three quarters of one L4 are used. Nothing is known of the same tenant's other L4 and its A100."""
+    (line,) = bill(*FEBRUARY, cluster="mixed")["tenants"]
+    row = next(csv.DictReader(io.StringIO(cost(*FEBRUARY, "-o", "csv", cluster="mixed"))))
+    html = cost(*FEBRUARY, "-o", "html", cluster="mixed")
+
+    assert (line["gibHours"], line["measuredGibHours"], line["usedGibHours"]) == (256, 48, 36)
+    assert row["measured_gib_hours"] == "48.000000"
+    assert " 75% " in cost(*FEBRUARY, cluster="mixed")
+    assert "<td>75%</td>" in html
+    assert "Memory used</p><b>75% " in html
 
 
 def test_counters_that_fell_are_reported(bill):

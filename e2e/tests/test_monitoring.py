@@ -69,6 +69,10 @@ def others(folder):
     node.managed, node.clocked.time = [], END
     yield from scraped(node.scrape(), MINUTES, "empty")
     yield from scraped('up{node="node"} 0', MINUTES, "down")
+    # A claim whose use is unknown, and one with admin access, which reserves nothing.
+    for figure in ("reserved", "used"):
+        line = f'aliquot_claim_memory_{figure}_bytes{{node="node",namespace="team",claim="{figure}"}} 8e10'
+        yield from scraped(line, MINUTES, "well")
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +96,14 @@ def test_each_alert_finds_the_node_with_its_fault_and_no_other(server):
 def test_every_dashboard_query_returns_numbers(server):
     for query in monitoring.dashboard_queries():
         assert any(value >= 0 for _, value in server.query(query, END)), query
+
+
+def test_used_of_reserved_counts_only_claims_that_have_both_figures(server):
+    (query,) = (
+        each for each in monitoring.dashboard_queries() if each.startswith("sum(aliquot_claim_memory_used")
+    )
+
+    assert [value for _, value in server.query(query, END)] == [1024 / 4096]
 
 
 def test_the_documented_join_names_the_tenants_pod(server):

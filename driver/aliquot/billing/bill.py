@@ -29,6 +29,8 @@ class Line:
     gpu_hours: float = 0.0
     gib_hours: float = 0.0
     used_gib_hours: float | None = None
+    measured_gib_hours: float = 0.0
+    """The part of `gib_hours` whose use is known."""
     unpriced_gpu_hours: float = 0.0
     cents: int | None = None
     """None if none of its GPUs has a price."""
@@ -44,8 +46,8 @@ class Line:
     @property
     def used_ratio(self) -> float | None:
         return (
-            self.used_gib_hours / self.gib_hours
-            if self.used_gib_hours is not None and self.gib_hours
+            self.used_gib_hours / self.measured_gib_hours
+            if self.used_gib_hours is not None and self.measured_gib_hours
             else None
         )
 
@@ -126,6 +128,7 @@ def work_out(history: History, prices: PriceList, group_by: GroupBy, idle_policy
         reserved[tenant.model] += Fraction(usage.gpu_hours)
         if usage.used_gib_hours is not None:
             line.used_gib_hours = (line.used_gib_hours or 0.0) + usage.used_gib_hours
+            line.measured_gib_hours += usage.measured_gib_hours
 
     charges: defaultdict[str, Fraction] = defaultdict(Fraction)
     spread: defaultdict[str, Fraction] = defaultdict(Fraction)

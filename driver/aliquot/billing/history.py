@@ -36,6 +36,8 @@ class Usage:
     gib_hours: float = 0.0
     used_gib_hours: float | None = None
     """None where the driver never said."""
+    measured_gib_hours: float = 0.0
+    """The part of `gib_hours` whose use is known."""
     timeline: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     """GPU-hours in each step of the period."""
 
@@ -90,6 +92,8 @@ def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
             usage.gib_hours += (high - low) / _GIB_HOUR
     for _, usage, low, high in readings(names.USED_BYTE_SECONDS):
         usage.used_gib_hours = (usage.used_gib_hours or 0.0) + (high - low) / _GIB_HOUR
+    for _, usage, low, high in readings(names.MEASURED_BYTE_SECONDS):
+        usage.measured_gib_hours += (high - low) / _GIB_HOUR
 
     if not any(usage.gpu_hours for usage in capacity.values()):
         raise AliquotError(

@@ -46,7 +46,7 @@ def render(bill: Bill) -> str:
     bands.append(Band("idle", _IDLE, [bill.idle]))
     columns = list(_columns(bill, bands))
     measured = [line for line in bill.tenants if line.used_ratio is not None]
-    reserved = sum(line.gib_hours for line in measured)
+    reserved = sum(line.measured_gib_hours for line in measured)
     return template.render(
         bill=bill,
         spread=bill.idle_policy is Idle.SPREAD,
@@ -56,7 +56,9 @@ def render(bill: Bill) -> str:
         ticks=_ticks(max(sum(block.gpus for block in column.blocks) for column in columns)),
         used_ratio=sum(line.used_gib_hours or 0 for line in measured) / reserved if reserved else None,
         dearest=max(1, *(line.cents or 0 for line in bill.lines)),
-        largest=max([1e-9, *(max(line.gib_hours, line.used_gib_hours or 0) for line in bill.tenants)]),
+        largest=max(
+            [1e-9, *(max(line.measured_gib_hours, line.used_gib_hours or 0) for line in bill.tenants)]
+        ),
     )
 
 

@@ -99,10 +99,17 @@ def as_csv(bill: Bill) -> str:
     span = [period.iso(period.start), period.iso(period.end)]
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    figures = ["gpu_hours", "gib_hours", "used_gib_hours", "unpriced_gpu_hours", "spread_idle_cost", "cost"]
+    figures = ["gpu_hours", "gib_hours", "used_gib_hours", "measured_gib_hours"]
+    figures += ["unpriced_gpu_hours", "spread_idle_cost", "cost"]
     writer.writerow(["from", "to", "kind", bill.group_by, *figures, "currency", "note"])
     for line in bill.lines:
-        amounts = (line.gpu_hours, line.gib_hours, line.used_gib_hours, line.unpriced_gpu_hours)
+        amounts = (
+            line.gpu_hours,
+            line.gib_hours,
+            line.used_gib_hours,
+            line.measured_gib_hours,
+            line.unpriced_gpu_hours,
+        )
         costs = (line.idle_cents, line.cents)
         writer.writerow(
             [
@@ -143,6 +150,7 @@ def as_json(bill: Bill) -> str:
                 **figures(line),
                 "spreadIdleCost": _units(line.idle_cents),
                 "usedGibHours": _rounded(line.used_gib_hours),
+                "measuredGibHours": _rounded(line.measured_gib_hours),
             }
             for line in bill.tenants
         ],

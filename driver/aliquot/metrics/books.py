@@ -13,6 +13,7 @@ from aliquot.metrics.names import LINGER_SECONDS
 from aliquot.model.device import Catalog, ManagedGpu
 from aliquot.model.quantity import MIB
 from aliquot.model.share import Grant, GrantKind, Moment, PreparedClaim
+from aliquot.usage.sample import ClaimUsage
 
 FORMAT_VERSION = 1
 
@@ -50,6 +51,8 @@ class Account(msgspec.Struct, rename="camel", omit_defaults=True):
     gpu_seconds: float = 0.0
     byte_seconds: float = 0.0
     used_byte_seconds: float | None = None
+    measured_byte_seconds: float | None = None
+    """The part of `byte_seconds` whose use was known."""
 
 
 class Books(msgspec.Struct, kw_only=True, rename="camel"):
@@ -89,15 +92,15 @@ class Accrual:
         catalog: Catalog,
         claims: Iterable[PreparedClaim],
         team_of: TeamOf,
-        used_bytes: Mapping[str, Mapping[str, int]],
+        sampled: Mapping[str, Sequence[ClaimUsage]],
     ) -> None:
-        """`used_bytes` is by claim UID, then model. A receipt must follow its record in `claims`."""
+        """`sampled` is by claim UID. A receipt must follow its record in `claims`."""
         books, now = self._books, self._now
         present = {tab_key(claim): claim for claim in claims if _charged(claim)}
         held = {grant.gpu_uuid: grant for claim in present.values() for grant in _charged(claim)}
         self._add_cards(catalog, held)
         for key, claim in present.items():
-            self._count_claim(key, claim, team_of, used_bytes.get(claim.claim.uid, {}))
+            self._count_claim(key, claim, team_of, sampled.get(claim.claim.uid, ()))
         for card in books.cards.values():
             span = _billable(card.counted, now)
             account = self._account(card.model, "", "", card.counted)
@@ -138,7 +141,9 @@ class Accrual:
             books.cards[uuid] = Card(held[uuid].product_name, held[uuid].total_mib, start)
             self.must_save = True
 
-    def _count_claim(self, key: str, claim: PreparedClaim, team_of: TeamOf, used: Mapping[str, int]) -> None:
+    def _count_claim(
+        self, key: str, claim: PreparedClaim, team_of: TeamOf, sampled: Sequence[ClaimUsage]
+    ) -> None:
         tab = self._books.tabs.get(key)
         if tab is None:
             tab = self._books.tabs[key] = Tab(self._uncounted_since(claim))
@@ -157,8 +162,14 @@ class Accrual:
             account = self._account(model, claim.claim.namespace, team, tab.counted)
             account.gpu_seconds += span * gpus
             account.byte_seconds += span * size
-            if model in used:
-                account.used_byte_seconds = (account.used_byte_seconds or 0.0) + span * used[model]
+        for usage in sampled:
+            if usage.used_bytes is None:
+                continue
+            grants = [grant for grant in _charged(claim) if grant.uuid == usage.uuid]
+            for model, (_, size) in self._reserved(grants).items():
+                account = self._account(model, claim.claim.namespace, team, tab.counted)
+                account.used_byte_seconds = (account.used_byte_seconds or 0.0) + span * usage.used_bytes
+                account.measured_byte_seconds = (account.measured_byte_seconds or 0.0) + span * size
         if span or tab.counted.boot_id != end.boot_id:
             tab.counted = end
 

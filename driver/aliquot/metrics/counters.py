@@ -11,6 +11,7 @@ _COUNTERS = {
     names.RESERVED_GPU_SECONDS: "Reserved memory over time, in GPUs: the basis of a charge.",
     names.RESERVED_BYTE_SECONDS: "Reserved memory over time, from Prepare to Unprepare.",
     names.USED_BYTE_SECONDS: "Used memory over time, from samples.",
+    names.MEASURED_BYTE_SECONDS: "Reserved memory over the time in which its use was known.",
     names.CAPACITY_GPU_SECONDS: "Managed GPUs over time.",
     names.CAPACITY_BYTE_SECONDS: "Memory that claims could reserve, over time.",
 }
@@ -28,6 +29,7 @@ def families(node: str, statement: Statement) -> Iterator[Metric]:
                 names.RESERVED_GPU_SECONDS: account.gpu_seconds,
                 names.RESERVED_BYTE_SECONDS: account.byte_seconds,
                 names.USED_BYTE_SECONDS: account.used_byte_seconds,
+                names.MEASURED_BYTE_SECONDS: account.measured_byte_seconds,
             }
         else:
             values = {

@@ -14,11 +14,12 @@ from aliquot.metrics.teams import Teams
 from aliquot.model.device import Catalog
 from aliquot.model.share import Moment, PreparedClaim
 from aliquot.system import files
-from aliquot.usage.sample import Sample
+from aliquot.usage.sample import ClaimUsage, Sample
 
 log = structlog.get_logger()
 
 _SAVE_SECONDS = 60
+_SAMPLED = ("used_byte_seconds", "measured_byte_seconds")
 
 
 class Claims(Protocol):
@@ -59,7 +60,7 @@ class Meter:
         self._on_duty_since = now()
         self._saved_at: Moment | None = None
         """None while the file lacks something that must be in it."""
-        self._saved_use: dict[tuple[str, str, str, int], float | None] = {}
+        self._saved_use: dict[tuple[str, str, str, int], dict[str, float | None]] = {}
         self.statement: Statement | None = None
         """None unless this plugin leads. It stands still while the counters can't be saved."""
 
@@ -83,16 +84,17 @@ class Meter:
         # In this order, a claim that ends meanwhile is seen as one or the other, or both.
         records, receipts = list(self._claims.records()), list(self._claims.receipts())
         accrual = Accrual(current, now)
-        accrual.run(self._catalog(), records + receipts, self._teams.resolver(now), _use(self._sample()))
+        accrual.run(self._catalog(), records + receipts, self._teams.resolver(now), _by_claim(self._sample()))
         if accrual.must_save or not self._saved_at or books.seconds(self._saved_at, now) >= _SAVE_SECONDS:
             self._saved_at = None
             files.write_atomic(self._path, msgspec.json.encode(current), durable=True)
             self._saved_at = now
-            self._saved_use = {_identity(each): each.used_byte_seconds for each in current.accounts}
+            self._saved_use = {
+                _identity(each): {name: getattr(each, name) for name in _SAMPLED} for each in current.accounts
+            }
         # Samples can't be taken again after a crash, so use is shown as it was last saved.
         accounts = [
-            msgspec.structs.replace(each, used_byte_seconds=self._saved_use[_identity(each)])
-            for each in current.accounts
+            msgspec.structs.replace(each, **self._saved_use[_identity(each)]) for each in current.accounts
         ]
         self.statement = Statement(current.started, now, accounts)
         for receipt in receipts:
@@ -122,11 +124,9 @@ def _identity(account: Account) -> tuple[str, str, str, int]:
     return account.model, account.namespace, account.team, account.since_ms
 
 
-def _use(sample: Sample) -> dict[str, dict[str, int]]:
-    found: dict[str, dict[str, int]] = {}
+def _by_claim(sample: Sample) -> dict[str, list[ClaimUsage]]:
+    found: dict[str, list[ClaimUsage]] = {}
     for usage in sample.gpus:
         for claim in usage.claims:
-            if claim.used_bytes is not None:
-                models = found.setdefault(claim.claim.uid, {})
-                models[usage.gpu.product_name] = models.get(usage.gpu.product_name, 0) + claim.used_bytes
+            found.setdefault(claim.claim.uid, []).append(claim)
     return found

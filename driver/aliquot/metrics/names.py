@@ -7,6 +7,7 @@ counters starts a new `meter`, so a reset makes new series in place of a drop in
 RESERVED_GPU_SECONDS = "aliquot_reserved_gpu_seconds_total"
 RESERVED_BYTE_SECONDS = "aliquot_reserved_byte_seconds_total"
 USED_BYTE_SECONDS = "aliquot_used_byte_seconds_total"
+MEASURED_BYTE_SECONDS = "aliquot_measured_byte_seconds_total"
 CAPACITY_GPU_SECONDS = "aliquot_capacity_gpu_seconds_total"
 CAPACITY_BYTE_SECONDS = "aliquot_capacity_byte_seconds_total"
 METER_TIME = "aliquot_meter_time_seconds"

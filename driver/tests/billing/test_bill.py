@@ -24,7 +24,10 @@ def bill(tenants, capacity, idle=Idle.LINE, **prices):
     history = History(
         Period(0, 3600),
         3600,
-        {Tenant(model, "ns", team): Usage(hours, hours * 80, hours * 20) for model, team, hours in tenants},
+        {
+            Tenant(model, "ns", team): Usage(hours, hours * 80, hours * 20, hours * 80)
+            for model, team, hours in tenants
+        },
         {model: Usage(hours, hours * 80) for model, hours in capacity.items()},
         [],
         [],

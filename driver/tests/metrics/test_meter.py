@@ -130,6 +130,24 @@ def test_pods_only_ever_seen_finished_name_the_team_if_they_agree(node, teams, p
     assert reserved(node.scrape(1), "team") == {payer: 4}
 
 
+def test_only_reservations_whose_use_is_known_count_as_measured(node):
+    node.prepare("a/known", 20)
+    node.prepare("a/unknown", 40)
+    node.scrape(100)
+    node.use["a/known"] = 5
+    node.scrape(60)
+    page = node.scrape(10)
+    node.restart()
+
+    for shown in (page, node.scrape()):
+        used, measured = (
+            by("namespace", name, shown)["a"]
+            for name in (names.USED_BYTE_SECONDS, names.MEASURED_BYTE_SECONDS)
+        )
+        assert used / measured == 5 / 20
+    assert by("namespace", names.MEASURED_BYTE_SECONDS, page) == {"a": 60 * 20 * GIB}
+
+
 def test_a_claim_waits_for_its_pod_to_be_known(node):
     node.pods.synced = False
     node.prepare("a/job", 40, pod=False)
