@@ -7,12 +7,13 @@ import argparse
 import re
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
+from typing import NamedTuple
 
 from e2e import calls
 from e2e.bench.prepare import Row
-from e2e.bench.stopwatch import timed
 from e2e.harness import Cluster, Driver, Namespace, builders, wait_for
 
 PROFILE = "h100x8"
@@ -66,32 +67,63 @@ def populate(driver: Driver, ns: Namespace, pods: int, each: int) -> None:
     wait_for(lambda: processes() == pods * each, "every process to be reported", explain=processes)
 
 
+class Span(NamedTuple):
+    start: float
+    end: float
+
+    @property
+    def ms(self) -> float:
+        return (self.end - self.start) * 1e3
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.end and other.start < self.end
+
+
+def span(work: Callable[..., object], *arguments: object) -> Span:
+    start = time.perf_counter()
+    work(*arguments)
+    return Span(start, time.perf_counter())
+
+
 def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     """Seconds with a scrape at their start alternate with seconds that have none."""
     plugin = calls.Caller(driver.socket())
     claim = calls.allocate(ns, "timed", driver.devices()[-1]["name"], "1Gi")
-    scrapes, quiet, scraped, overlapping = [], [], [], []
+    scrapes: list[Span] = []
+    quiet: list[Span] = []
+    scraped: list[Span] = []
     with ThreadPoolExecutor(1) as pool:
         for number in range(2 * rounds):
-            scrape = pool.submit(timed, driver.get, "/metrics") if number % 2 else None
-            times, end = [], time.monotonic() + ROUND_SECONDS
+            scrape = pool.submit(span, driver.get, "/metrics") if number % 2 else None
+            end = time.monotonic() + ROUND_SECONDS
             while time.monotonic() < end:
-                times.append(timed(plugin.prepare, claim))
+                (scraped if scrape else quiet).append(span(plugin.prepare, claim))
                 plugin.unprepare(claim)
                 time.sleep(0.03)
-            (scraped if scrape else quiet).extend(times)
             if scrape:
                 scrapes.append(scrape.result())
-                overlapping.append(times[0])
     plugin.close()
+    samples = sum(line[0] != "#" for line in driver.get("/metrics").text.splitlines())
+    return [Row("Samples in a scrape", samples), *judge(scrapes, quiet, scraped)]
+
+
+def judge(scrapes: list[Span], quiet: list[Span], scraped: list[Span]) -> list[Row]:
+    """Few Prepares meet a scrape, so the median of all would hide a scrape that blocks them."""
+    met = ([each.ms for each in scraped if each.overlaps(scrape)] for scrape in scrapes)
+    overlapping = [max(times) for times in met if times]
+    if not overlapping:
+        sys.exit("No Prepare overlapped a scrape, so its effect is unknown; raise --rounds")
+    usual = median(each.ms for each in quiet)
     return [
-        Row("Samples in a scrape", sum(line[0] != "#" for line in driver.get("/metrics").text.splitlines())),
-        Row("Scrape p50", median(scrapes) * 1e3, " ms", 100),
-        Row("Slowest scrape", max(scrapes) * 1e3, " ms"),
-        Row("Prepare p50, never scraped", median(quiet) * 1e3, " ms"),
-        Row("Prepare p50, scraped every second", median(scraped) * 1e3, " ms"),
-        Row("Their ratio", median(scraped) / median(quiet), most=1.1),
-        Row("Prepare p50, begun together with a scrape", median(overlapping) * 1e3, " ms"),
+        Row("Scrape p50", median(each.ms for each in scrapes), " ms", 100),
+        Row("Slowest scrape", max(each.ms for each in scrapes), " ms", 100),
+        Row("Prepare p50, never scraped", usual, " ms"),
+        Row("Slowest Prepare, never scraped", max(each.ms for each in quiet), " ms"),
+        Row("Prepare p50, scraped every second", median(each.ms for each in scraped), " ms"),
+        Row("Scrapes that a Prepare overlapped", len(overlapping)),
+        Row("Overlapping Prepare p50", median(overlapping), " ms"),
+        Row("Its ratio to never scraped", median(overlapping) / usual, most=1.1),
+        Row("Slowest overlapping Prepare", max(overlapping), " ms"),
     ]
 
 
