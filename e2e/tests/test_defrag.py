@@ -178,7 +178,9 @@ def test_it_refuses_a_pod_that_waits_for_a_scheduler_or_a_volume(cluster, ns):
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     ns.create(volume_claim | {"spec": disk}, fleet.claim("unseen"), fleet.claim("diskless"))
     ns.create(fleet.pod("unseen", "unseen", schedulerName="nonesuch"))
-    fleet.try_pod(ns.api, fleet.pod("diskless", "diskless", volumes=volumes), ns.name)
+    ns.create(fleet.pod("diskless", "diskless", volumes=volumes))
+    # Not `try_pod`: the scheduler ends this verdict with "not found", which that takes for no verdict.
+    wait_for(lambda: "unbound" in fleet.refusal(ns.get("Pod", "diskless")), "the scheduler's verdict")
 
     for name, reason in (("unseen", "nonesuch has not tried"), ("diskless", "waits for a volume")):
         refused = cluster.run("aliquot", "defrag", f"{ns.name}/{name}", "--apply", check=False)
