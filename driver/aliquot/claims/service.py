@@ -33,12 +33,13 @@ class ClaimService:
         self._preparer = preparer
         self._specs = specs
         self._status = status
+        self.prepares = status.prepares
         self.listeners: list[Callable[[Outcome], object]] = []
         """Called on the thread of the call, so they must be quick."""
 
     def prepare(self, claim: ClaimRef) -> list[tuple[Grant, str]]:
         """Each grant with its CDI device. The smallest comes last, so that its variables are those seen."""
-        with self._operation("prepare", claim), self._status.deferred():
+        with self.prepares.urgent(), self._operation("prepare", claim):
             assignments = self._source.assignments(self._source.get_patiently(claim))
             record = self._preparer.prepare(claim, assignments)
             self._status.publish(record)

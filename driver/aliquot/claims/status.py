@@ -1,9 +1,8 @@
 """Shows in each claim's status what is in force. It is for people: nothing depends on it."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import structlog
 
@@ -11,6 +10,7 @@ from aliquot.claims.source import ClaimGone, ClaimSource
 from aliquot.kube.client import ApiError, Client, Json
 from aliquot.model.share import Grant, PreparedClaim
 from aliquot.system.loops import Loop
+from aliquot.system.precedence import Precedence
 
 log = structlog.get_logger()
 
@@ -27,8 +27,8 @@ class StatusWriter:
         self._mutex = threading.Lock()
         self._pending: dict[str, tuple[PreparedClaim, float]] = {}
         self._shown: dict[str, PreparedClaim] = {}
-        self._busy = 0
-        self._last_busy = 0.0
+        self.prepares = Precedence()
+        """Pods wait for Prepare and nobody waits for a status, so the latter gives way for a while."""
         self.loop = Loop("status", self._flush, interval=3600)
 
     def publish(self, record: PreparedClaim) -> None:
@@ -50,18 +50,6 @@ class StatusWriter:
             self._pending.pop(uid, None)
             self._shown.pop(uid, None)
 
-    @contextlib.contextmanager
-    def deferred(self) -> Iterator[None]:
-        """Pods wait for Prepare and nobody waits for a status, so the latter gives way for a while."""
-        with self._mutex:
-            self._busy += 1
-        try:
-            yield
-        finally:
-            with self._mutex:
-                self._busy -= 1
-                self._last_busy = time.monotonic()
-
     def _flush(self) -> None:
         while True:
             with self._mutex:
@@ -70,7 +58,7 @@ class StatusWriter:
                 return
             record, since = entry
             now = time.monotonic()
-            if self._busy or now < self._last_busy + _QUIET_SECONDS:
+            if self.prepares.busy(_QUIET_SECONDS):
                 time.sleep(_QUIET_SECONDS)
                 if now < since + _MAX_DELAY_SECONDS:
                     continue

@@ -28,7 +28,15 @@ def attach(node: Node, sampler: Sampler) -> None:
     activity = Activity(node.nvml, lambda: node.catalog)
     restarts = MpsRestarts(node.mps.mailbox.statuses)
     operations = Operations(name, findings.Reason, lambda: restarts.total)
-    exporter = Exporter(name, meter, activity, operations, catalog=lambda: node.catalog, leading=node.active)
+    exporter = Exporter(
+        name,
+        meter,
+        activity,
+        operations,
+        catalog=lambda: node.catalog,
+        leading=node.active,
+        prepares=node.claims.prepares,
+    )
 
     def note(sample: Sample) -> None:
         exporter.note_sample(sample)

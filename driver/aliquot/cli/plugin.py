@@ -13,7 +13,7 @@ from aliquot.model import names
 from aliquot.plugin import settings as defaults
 from aliquot.plugin.node import Node
 from aliquot.plugin.settings import Settings
-from aliquot.system import logs, memory
+from aliquot.system import logs, memory, precedence
 from aliquot.system.logs import LogLevel
 
 
@@ -52,6 +52,7 @@ def run(
 ) -> None:
     """Run the kubelet plugin: publish this node's GPUs and prepare its claims."""
     memory.share_arenas()
+    precedence.switch_threads_often()
     logs.configure(log_level)
     stop = threading.Event()
     wiring.on_termination(stop.set)

@@ -15,12 +15,14 @@ from aliquot.metrics.meter import Meter
 from aliquot.metrics.operations import Operations
 from aliquot.model.device import Catalog
 from aliquot.model.quantity import MIB
+from aliquot.system.precedence import Precedence
 from aliquot.usage.sample import Sample
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 USAGE_TYPE = "application/json"
 
 _METER_PATIENCE_SECONDS = 0.05
+_GIVE_WAY_SECONDS = 0.04
 
 
 class Exporter:
@@ -33,6 +35,7 @@ class Exporter:
         *,
         catalog: Callable[[], Catalog],
         leading: Callable[[], bool],
+        prepares: Precedence | None = None,
     ) -> None:
         self._node = node
         self._meter = meter
@@ -40,6 +43,7 @@ class Exporter:
         self._operations = operations
         self._catalog = catalog
         self._leading = leading
+        self._prepares = prepares or Precedence()
         self._sample = Sample()
         self._sampled_at = time.monotonic()
 
@@ -47,12 +51,20 @@ class Exporter:
         self._sample, self._sampled_at = sample, time.monotonic()
 
     def metrics(self) -> bytes:
-        # Counting up to this instant lets a bill place the end of a month between two scrapes.
-        with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
-            self._meter.update(_METER_PATIENCE_SECONDS)
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        """Each family is rendered as it is taken, so a Prepare can pass between any two."""
+        deadline = time.monotonic() + _GIVE_WAY_SECONDS
+        self._prepares.give_way(deadline)
+        # Counting up to this instant lets a bill place the end of a month between two scrapes.
+        with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
+            self._meter.update(_METER_PATIENCE_SECONDS)
+        for family in self._families():
+            self._prepares.give_way(deadline)
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         """Of two plugins in an upgrade only the leader describes the node, so that no sum doubles."""
         yield from self._operations.families()
         leading = self._leading()
