@@ -70,7 +70,7 @@ class Cluster:
 
     def rivals(self, node: Json) -> catalog.Rivals:
         slices = self.slices.get(node["metadata"]["name"], ())
-        return catalog.find_rivals(node["status"].get("allocatable", {}), slices, self.driver_name)
+        return catalog.find_rivals(node["status"], slices, self.driver_name)
 
 
 def _reported(node: Json, field: str) -> str:

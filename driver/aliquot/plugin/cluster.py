@@ -1,6 +1,8 @@
 """What the cluster says of this node: its Node, its ResourceSlices, and what the API server supports."""
 
+import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from aliquot.kube.client import Client, Json
 from aliquot.kube.mirror import Mirror
@@ -9,6 +11,9 @@ from aliquot.publish import catalog, features
 from aliquot.publish.catalog import Rivals
 from aliquot.publish.features import Features
 from aliquot.publish.slices import Pool
+
+# As long as the kubelet itself waits for a device plugin to come back.
+_RIVAL_GRACE_SECONDS = 300
 
 
 class ClusterView:
@@ -37,10 +42,11 @@ class ClusterView:
         self.loops = [self._nodes.loop, self.slices.loop]
         self.features: Features | None = None
         self._probed_at_list = 0
+        self._rival_until: dict[str, float] = {}
 
     @property
     def node(self) -> Json | None:
-        """Its `uid`, `labels` and `allocatable`."""
+        """Its `uid`, `labels`, and the NVIDIA resources in `capacity` and `allocatable`."""
         return next(iter(self._nodes.items.values()), None)
 
     @property
@@ -53,8 +59,15 @@ class ClusterView:
         ]
 
     def rivals(self) -> Rivals:
-        allocatable = self.node["allocatable"] if self.node else {}
-        return catalog.find_rivals(allocatable, self.slices.items.values(), self._pool.driver_name)
+        """A device plugin is remembered, since a kubelet that restarts zeroes both counts for a while."""
+        node, now = self.node or {}, time.monotonic()
+        found = catalog.find_rivals(node, self.slices.items.values(), self._pool.driver_name)
+        self._rival_until = deadlines = {
+            name: now + _RIVAL_GRACE_SECONDS if some else self._rival_until.get(name, 0)
+            for name, some in catalog.gpu_counts(node.get("allocatable", {})).items()
+        }
+        recent = min((name for name, deadline in deadlines.items() if now < deadline), default="")
+        return replace(found, device_plugin_resource=found.device_plugin_resource or recent)
 
     def probe(self, *, force: bool = False) -> bool:
         """Again after each break in the watch, which may have been an upgrade. True on a change."""
@@ -67,12 +80,12 @@ class ClusterView:
 
 
 def _trim_node(node: Json) -> Json:
-    allocatable = node.get("status", {}).get("allocatable", {})
-    return {
-        "uid": node["metadata"]["uid"],
-        "labels": node["metadata"].get("labels", {}),
-        "allocatable": {name: count for name, count in allocatable.items() if name.startswith("nvidia.com/")},
+    status = node.get("status", {})
+    counts = {
+        key: {name: count for name, count in status.get(key, {}).items() if name.startswith("nvidia.com/")}
+        for key in ("capacity", "allocatable")
     }
+    return {"uid": node["metadata"]["uid"], "labels": node["metadata"].get("labels", {}), **counts}
 
 
 def _trim_slice(item: Json) -> Json:

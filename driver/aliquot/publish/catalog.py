@@ -22,12 +22,23 @@ class Rivals:
     """GPU UUID to the name of the driver that lists it."""
 
 
-def find_rivals(allocatable: Mapping[str, str], slices: Iterable[Json], driver_name: str) -> Rivals:
-    """From the Node's `status.allocatable` and its ResourceSlices."""
+def gpu_counts(node_resources: Mapping[str, str]) -> dict[str, bool]:
+    """A device plugin's entries in a Node's `capacity` or `allocatable`, and whether each is above 0."""
+    return {
+        name: quantity.parse(count) > 0
+        for name, count in node_resources.items()
+        if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
+    }
+
+
+def find_rivals(status: Json, slices: Iterable[Json], driver_name: str) -> Rivals:
+    """From the Node's `status` and its ResourceSlices."""
+    # While a device plugin is down its tenants run on, and the kubelet counts its GPUs in `capacity` alone.
     offered = [
         name
-        for name, count in allocatable.items()
-        if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) and quantity.parse(count) > 0
+        for key in ("capacity", "allocatable")
+        for name, some in gpu_counts(status.get(key, {})).items()
+        if some
     ]
     listed = {
         value["string"].lower(): item["spec"]["driver"]
