@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aliquot.config import file
 from aliquot.config.node import NodeConfig, refers_to, selects
-from aliquot.doctor import findings, runtime
+from aliquot.doctor import findings, runtime, supervisor
 from aliquot.doctor.findings import Finding, Report, ok, problem, skipped, warning
 from aliquot.enforcement import tiers
 from aliquot.enforcement.mailbox import Mailbox
@@ -24,6 +24,7 @@ from aliquot.publish import catalog, layout
 _USUAL_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/opt/nvidia")
 # Linux gives the first PID namespace this inode number, and no other.
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
+_REPLACE_MPS = "delete this node's MPS pod, which keeps its old image and settings through an upgrade"
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _driver(node: Node) -> Iterator[Finding]:
     ]:
         yield problem(
             f"there is no NVIDIA driver at {root}, but there is one at {found[0]}",
-            f"set the chart's driverRoot, or --driver-root, to {found[0]}",
+            f"set the chart's driverRoot, or --driver-root, to {found[0]}; then {_REPLACE_MPS}",
         )
     else:
         yield problem(node.inventory.problem, "install the NVIDIA driver; the plugin waits for it")
@@ -218,6 +219,14 @@ def _mps(node: Node) -> Iterator[Finding]:
     abilities = [managed.abilities for managed in node.catalog.gpus.values()]
     mailbox = Mailbox(node.run_dir)
     if mailbox.ring():
+        ours, theirs = node.host.host_driver_root, supervisor.driver_root(node.proc, node.run_dir)
+        # If ours has no driver, it may be the wrong one of the two, and the driver's check says so.
+        if theirs not in (None, ours) and _has_driver(node.host.driver):
+            yield problem(
+                f"the supervisor runs with the driver root {theirs}, but the driver is at {ours}",
+                f"drain any MPS tenants, and {_REPLACE_MPS}; or restart `aliquot mps` with that root",
+            )
+            return
         failing = [status for status in mailbox.statuses() if status.error]
         yield from findings.grouped(
             (f"claim {status.request.claim}", problem(status.error, "read the log of this node's MPS pod"))
@@ -227,7 +236,8 @@ def _mps(node: Node) -> Iterator[Finding]:
         level = problem if any(each.enforcement is Enforcement.MPS for each in abilities) else warning
         yield level(
             "the supervisor does not run, so no claim that needs MPS can start",
-            "see that this node has an MPS pod, or start `aliquot mps` with the same --run-dir",
+            f"mend what keeps the MPS pod from starting, then {_REPLACE_MPS}; "
+            "or start `aliquot mps` with the same --run-dir",
         )
 
 

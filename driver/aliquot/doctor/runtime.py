@@ -1,6 +1,7 @@
 """The container runtime's settings: whether it reads CDI specs, and whether it hands out GPUs unasked."""
 
 import contextlib
+import os
 import re
 import tomllib
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ Table = dict[str, Any]
 _FIRST_WITH_CDI = {"containerd": (1, 7, 2), "cri-o": (1, 28, 0)}
 _CRI_SECTIONS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
 _CONTAINERD_CONFIG = "/etc/containerd/config.toml"
+_CRIO_CONFIG = "/etc/crio/crio.conf"
 _NVIDIA_CONFIG = "/etc/nvidia-container-runtime/config.toml"
 _BY_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 _BY_MOUNT = "accept-nvidia-visible-devices-as-volume-mounts"
@@ -104,13 +106,21 @@ def read(root: Path, proc: Path, reported: str) -> Settings:
     """The settings of the runtime that the Node reports, or else of the one that runs."""
     running = dict(_runtime_commands(proc))
     if reported.startswith("cri-o") or (not reported and "crio" in running):
-        return _crio(root)
-    line = " ".join(running.get("containerd", ()))
-    flag = re.search(r" (?:--?config|-c)[ =](/\S+)", line)
-    file = flag[1] if flag else _CONTAINERD_CONFIG
+        words = running.get("crio", [])
+        file = _named(root, words, "--?config|-c") or _CRIO_CONFIG
+        return _crio(root, file, _named(root, words, "--?config-dir|-d") or f"{_CRIO_CONFIG}.d")
+    file = _named(root, running.get("containerd", []), "--?config|-c") or _CONTAINERD_CONFIG
     if "containerd" not in running and not _below(root, file).exists():
         raise AliquotError(f"neither a running containerd or CRI-O, nor {file}, can be seen from here")
     return _containerd(root, file, releases.parse(reported))
+
+
+def _named(root: Path, command: list[str], flag: str) -> str:
+    """The path that a flag gives. The runtime has read it, so its absence does not mean the defaults."""
+    found = re.search(rf"\0(?:{flag})[\0=]([^\0]+)", "\0".join(command))
+    if found and not (found[1].startswith("/") and os.path.exists(_below(root, found[1]))):  # noqa: PTH110
+        raise AliquotError(f"{command[0]} runs with {found[1]}, which cannot be seen from here")
+    return found[1] if found else ""
 
 
 def _runtime_commands(proc: Path) -> Iterator[tuple[str, list[str]]]:
@@ -147,9 +157,9 @@ def _containerd(root: Path, file: str, version: releases.Version) -> Settings:
     )
 
 
-def _crio(root: Path) -> Settings:
-    file, table = "/etc/crio/crio.conf", Table()
-    for each in (file, *_matching(root, f"{file}.d/*")):
+def _crio(root: Path, file: str, drop_ins: str) -> Settings:
+    table = Table()
+    for each in (file, *_matching(root, f"{drop_ins}/*")):
         table = _merged(table, _read(root, each).get("crio", {}).get("runtime", {}))
     return Settings(
         file,
@@ -173,6 +183,8 @@ def _read(root: Path, file: str) -> Table:
     try:
         return tomllib.loads(_below(root, file).read_text("utf-8-sig", errors="replace"))
     except FileNotFoundError:
+        if _below(root, file).is_symlink():  # An absolute link leads out of `root`.
+            raise AliquotError(f"{file} is a link to a file that cannot be seen from here") from None
         return {}
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise AliquotError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from error

@@ -122,6 +122,7 @@ def test_a_missing_supervisor_is_a_problem_where_every_fraction_needs_it(examine
 
     assert examine("t4x1@615")["mps"].startswith("warning: the supervisor does not run")
     assert examine("t4x1@580")["mps"].startswith("problem: the supervisor does not run")
+    assert "delete this node's MPS pod" in examine()["mps"]
 
 
 def test_a_wrong_driver_root_is_told_the_right_one(examine, tmp_path):
@@ -135,4 +136,45 @@ def test_a_wrong_driver_root_is_told_the_right_one(examine, tmp_path):
     library.parent.mkdir(parents=True)
     library.touch()
 
-    assert "driverRoot, or --driver-root, to /home/kubernetes/bin/nvidia" in examine(host)["driver"]
+    assert "to /home/kubernetes/bin/nvidia; then delete this node's MPS pod" in examine(host)["driver"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "stale"),
+    [
+        ("", "RUN_DIR={run} DRIVER_ROOT=/host/old HOST_DRIVER_ROOT=/old", "/old"),
+        ("", "RUN_DIR={run} DRIVER_ROOT=/host{root} HOST_DRIVER_ROOT={root}", None),
+        ("--run-dir {run}", "", "/"),
+        ("--run-dir={run} --driver-root /old", "DRIVER_ROOT={root}", "/old"),
+        ("--run-dir={run} --driver-root={root}/", "DRIVER_ROOT=/old", None),
+        ("--run-dir=/another --driver-root=/old", "", None),
+        ("", "RUN_DIR={run} HOST_DRIVER_ROOT=/ SIMULATE=t4x1", None),
+    ],
+)
+def test_a_supervisor_that_kept_another_driver_root(examine, tmp_path, flags, variables, stale):
+    host, process = sim.simulate("t4x1", tmp_path / "sim"), tmp_path / "host/proc/7"
+    process.mkdir()
+    for name, words in {
+        "cmdline": ["python3", "/opt/aliquot/bin/aliquot", "mps", *flags.split()],
+        "environ": [f"ALIQUOT_{each}" for each in variables.split()],
+    }.items():
+        (process / name).write_text("\0".join(words).format(run=tmp_path / "run", root=host.host_driver_root))
+
+    found = examine(host)
+
+    assert list(found) == (["mps"] if stale else [])
+    if stale:
+        assert found["mps"].startswith(f"problem: the supervisor runs with the driver root {stale}, but")
+        assert "delete this node's MPS pod" in found["mps"]
+
+
+def test_a_runtime_config_that_cannot_be_seen_is_not_called_sound(examine, tmp_path):
+    (tmp_path / "host/proc/7").mkdir()
+    (tmp_path / "host/proc/7/cmdline").write_text("containerd\0--config\0/k3s/c.toml\0")
+
+    found = examine()
+
+    assert {check: text.partition(":")[0] for check, text in found.items()} == {
+        "cdi": "skipped",
+        "bypass": "skipped",
+    }

@@ -117,11 +117,26 @@ def test_the_bypass(settings, tmp_path, reported, files, level, advice):
 
 
 @pytest.mark.parametrize(
-    ("files", "words"), [({}, "can be seen from here"), ({MAIN: "[plugins"}, "cannot read")]
+    ("files", "words"),
+    [
+        ({}, "can be seen from here"),
+        ({MAIN: "[plugins"}, "cannot read"),
+        ({"proc/7/cmdline": "containerd\0--config=/k3s/c.toml\0", MAIN: ""}, "/k3s/c.toml, which cannot"),
+        ({"proc/7/cmdline": "containerd\0--config\0c.toml\0", "c.toml": ""}, "c.toml, which cannot"),
+        ({"proc/7/cmdline": "crio\0--config-dir\0/opt/crio.d\0"}, "/opt/crio.d, which cannot"),
+    ],
 )
 def test_settings_that_cannot_be_read_are_not_guessed(settings, files, words):
     with pytest.raises(AliquotError, match=words):
-        settings(NEW, files)
+        settings("", files)
+
+
+def test_a_link_that_leads_out_of_sight_does_not_mean_the_defaults(settings, tmp_path):
+    (tmp_path / MAIN).parent.mkdir(parents=True)
+    (tmp_path / MAIN).symlink_to(tmp_path / "elsewhere.toml")
+
+    with pytest.raises(AliquotError, match="is a link to a file that cannot be seen"):
+        settings(NEW, {"proc/7/cmdline": "containerd\0"})
 
 
 @pytest.mark.parametrize(
