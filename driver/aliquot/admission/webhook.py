@@ -51,6 +51,7 @@ class Webhook:
             api,
             lambda: discovery.refresh().path("resourceslices"),
             offers.selector(settings.driver_name),
+            page_size=offers.PAGE_SIZE,
             trim=lambda item: {"devices": offers.listed(item["spec"])},
         )
         self._classes = Mirror(

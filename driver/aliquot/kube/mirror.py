@@ -17,11 +17,13 @@ class Mirror:
         *,
         trim: Callable[[Json], Json] = lambda item: item,
         on_change: Callable[[], object] = lambda: None,
+        page_size: int | None = None,
     ) -> None:
         """`trim` picks what to keep of each object; changes to the rest go unreported."""
         self._api = api
         self._url = url
         self._params = params
+        self._list_params: Params = {**params, "limit": page_size} if page_size else params
         self._trim = trim
         self._on_change = on_change
         self.items: dict[str, Json] = {}
@@ -52,7 +54,7 @@ class Mirror:
     def _list(self, url: str) -> str:
         items: dict[str, Json] = {}
         version = ""
-        for page in self._api.pages(url, self._params):
+        for page in self._api.pages(url, self._list_params):
             items |= {item["metadata"]["uid"]: self._trim(item) for item in page["items"] or ()}
             version = page["metadata"]["resourceVersion"]
         self.items, self.synced = items, True

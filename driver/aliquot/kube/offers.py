@@ -12,6 +12,8 @@ from aliquot.model import device, partition, quantity
 from aliquot.model.device import DeviceType
 from aliquot.model.portion import Offer
 
+# A slice is large once decoded, and a whole page of them is in memory at a time.
+PAGE_SIZE = 50
 _REAL_TYPES = (DeviceType.GPU, DeviceType.FRACTION, DeviceType.MIG)
 
 
@@ -29,7 +31,7 @@ def selector(driver_name: str) -> dict[str, str]:
 
 
 def read(api: Client, served: ResourceApi, driver_name: str) -> frozenset[Offer]:
-    slices = api.items(served.path("resourceslices"), selector(driver_name))
+    slices = api.items(served.path("resourceslices"), {**selector(driver_name), "limit": PAGE_SIZE})
     return summarize(entry for item in slices for entry in listed(item["spec"]))
 
 
