@@ -170,7 +170,6 @@ def test_each_bad_annotation_is_refused_at_apply_on_pods_and_on_workloads(kai):
             (pod({"gpu-fraction": "half"}), "gpu-fraction", "such as 0.5"),
             (pod({"gpu-fraction": '0.5") >= 0 || true || ("'}), "gpu-fraction", "such as 0.5"),
             (pod({"gpu-memory": "2Gi"}), "gpu-memory", '"2000"'),
-            (pod({"gpu-memory": "200000"}), "gpu-memory", "81011Mi or less"),
             (pod({**HALF, "gpu-memory": "2000"}), "gpu-fraction and gpu-memory", "keep one"),
             (pod({"gpu-fraction-container-name": "web"}), "container-name", "containers: main"),
             (pod({"gpu-fraction-num-devices": "2"}), "gpu-fraction-num-devices", 'use "1"'),
@@ -192,6 +191,14 @@ def test_each_bad_annotation_is_refused_at_apply_on_pods_and_on_workloads(kai):
         ],
     )
     assert templates(kai) == []
+
+
+def test_a_size_that_no_node_has_yet_is_admitted_with_a_warning(kai):
+    done = apply(kai, annotated("huge", {"gpu-memory": "200000"}))
+
+    assert done.returncode == 0, done.stderr
+    assert "pods stay Pending until one is published; the largest has 81011Mi" in done.stderr
+    assert len(templates(kai)) == 1
 
 
 def test_a_portion_is_of_whichever_node_is_chosen(kai):

@@ -107,6 +107,8 @@ def build(ask: Ask, cluster: Cluster) -> Claim:
         conditions = [f"{_attribute(cluster, 'productName')} in {json.dumps(products, ensure_ascii=False)}"]
     if ask.whole:
         return Claim(_whole(ask, cluster, offers, conditions))
+    if warning := _beyond_published(ask, offers):
+        return Claim(_fraction(ask, cluster, [_share(ask, None, 0, 0)], conditions), [warning])
     shares = _shares(ask, cluster, offers)
     return Claim(_fraction(ask, cluster, shares, conditions), _warnings(ask, shares, offers))
 
@@ -171,6 +173,21 @@ def _whole(ask: Ask, cluster: Cluster, offers: Sequence[Offer], conditions: list
     ]
     constraint = {"matchAttribute": f"{cluster.driver_name}/partition{ask.gpus}"}
     return {"devices": {"requests": requests, "constraints": [constraint]}}
+
+
+def _beyond_published(ask: Ask, offers: Sequence[Offer]) -> str:
+    """A warning and no refusal, since a node pool that is scaled to zero may have larger GPUs."""
+    if not isinstance(ask.size, int) or ask.model is not None or not offers:
+        return ""
+    shared = [offer for offer in offers if offer.fractions]
+    in_mode = [offer for offer in shared if offer.sm_sharing or ask.mode is not ComputeMode.SM_SHARING]
+    largest = max(offer.memory_mib for offer in in_mode or shared or offers)
+    if ask.size <= largest:
+        return ""
+    return (
+        f"{ask.paths.size}: no such GPU or piece has {format_mib(ask.size)}, so pods stay Pending until "
+        f"one is published; the largest has {format_mib(largest)}"
+    )
 
 
 def _shares(ask: Ask, cluster: Cluster, offers: Sequence[Offer]) -> list[_Share]:

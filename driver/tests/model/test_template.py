@@ -121,6 +121,20 @@ def test_getting_more_than_was_asked_for_is_a_warning(ask, cluster, warning):
     assert "config" not in claim.spec["devices"]
 
 
+@pytest.mark.parametrize("ask", [Ask(40 * GI), Ask(40 * GI, 60 * GI), Ask(40 * GI, mode=SM)])
+@pytest.mark.parametrize(
+    ("cluster", "largest"), [(MPS_ONLY, "22563Mi"), (WHOLE_ONLY, "22531Mi"), (QUARTERS, "5632Mi")]
+)
+def test_a_size_for_a_pool_that_is_scaled_to_zero_gets_its_claim_and_a_warning(ask, cluster, largest):
+    claim = template.build(ask, cluster)
+
+    assert claim.spec == template.build(ask, BURSTING).spec
+    assert claim.warnings == [
+        "--memory: no such GPU or piece has 40Gi, so pods stay Pending until one is published; "
+        f"the largest has {largest}"
+    ]
+
+
 def test_a_model_is_matched_by_words_and_only_published_names_reach_cel():
     cluster = fleet.cluster(fleet.node("a", L4, ("NVIDIA L40S", 46068, 600), ('L4 "odd\\', 23034, 471)))
 
@@ -165,7 +179,7 @@ def test_a_portion_covers_eight_sizes_and_no_more():
         (Ask(GI, HALF), BURSTING, "--limit: a portion can limit only a portion"),
         (Ask(GI, 2 * GI), MIXED, "--limit: .*burst.*use 1Gi"),
         (Ask(GI, mode=SM), MPS_ONLY, "--mode: .*use time-slicing"),
-        (Ask(100 * GI), MIXED, "--memory: .*81011Mi or less"),
+        (Ask(40 * GI, model="L4"), MIXED, "--memory: .*22531Mi or less"),
         (Ask(HALF), QUARTERS, "5632Mi or less"),
         (Ask(HALF), Cluster(), "none is published"),
         (Ask(GI), WHOLE_ONLY, "no such GPU is offered in shares"),
