@@ -5,6 +5,7 @@ searched for the attributes that they name.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -56,13 +57,14 @@ def check(request: Request, cluster: Cluster, classes: Mapping[str, Json]) -> Ve
     devices = spec.get("devices") or {}
     configs = _configs(devices, path, cluster.driver_name)
     warnings = list(_misaddressed(devices, path, cluster.driver_name))
-    for wanted in _wanted(spec, path, cluster.driver_name, classes):
-        if not wanted.body.get("adminAccess"):
-            size = _size(wanted, cluster)
-            warnings += _check_size(wanted, size, cluster)
-            warnings += _check_count(wanted, devices.get("constraints") or (), cluster)
-            warnings += _check_config(wanted, size, configs, cluster)
-    return Verdict(warnings)
+    ours = _wanted(spec, path, cluster.driver_name, classes)
+    ordinary = [wanted for wanted in ours if not wanted.body.get("adminAccess")]
+    for wanted in ordinary:
+        size = _size(wanted, cluster)
+        warnings += _check_size(wanted, size, cluster)
+        warnings += _check_count(wanted, devices.get("constraints") or (), cluster)
+        warnings += _check_config(wanted, size, configs, cluster)
+    return Verdict([*warnings, *_check_total(ordinary, path)])
 
 
 def _check_class(spec: Json, cluster: Cluster) -> Iterator[str]:
@@ -187,7 +189,7 @@ def _check_count(wanted: _Wanted, constraints: Sequence[Json], cluster: Cluster)
     if count > _SLOW_COUNT:
         raise AliquotError(
             f"{path}: {count} stalls the scheduler on a node with nearly that many free; use at most "
-            f"{_SLOW_COUNT}, or one request for each GPU, as `aliquot claim --gpus 16` prints"
+            f"{_SLOW_COUNT}, or one request for each rank, as `aliquot claim --gpus 16` prints"
         )
     if count == _SLOW_COUNT:
         yield f"{path}: {count} slows the scheduler on a nearly free node; use `aliquot claim --gpus 8`"
@@ -200,12 +202,27 @@ def _check_count(wanted: _Wanted, constraints: Sequence[Json], cluster: Cluster)
         "distinctAttribute" in constraint and claim_config.applies(constraint.get("requests"), wanted.name)
         for constraint in constraints
     ):
-        raise AliquotError(
-            f"{path}: these {count} shares may land on one GPU; use 1, or {by_rank}, "
-            f"or the constraint distinctAttribute: {driver}/uuid"
-        )
+        # The constraint is behind the same gate as shareable devices.
+        gate_on = any(offer.shareable for offer in cluster.offers)
+        apart = f", or the constraint distinctAttribute: {driver}/uuid" if gate_on else ""
+        raise AliquotError(f"{path}: these {count} shares may land on one GPU; use 1, or {by_rank}{apart}")
     if count > 2 and cluster.server < (1, 37):
         yield f"{path}: before Kubernetes 1.37, distinctAttribute keeps only two shares apart; use {by_rank}"
+
+
+def _check_total(requests: Sequence[_Wanted], path: str) -> Iterator[str]:
+    """Requests that match the same devices give the scheduler as many orders to try as one large count."""
+    alike: dict[object, dict[str, int]] = defaultdict(dict)
+    for wanted in requests:
+        counts = alike[wanted.body["deviceClassName"], frozenset(_selectors(wanted.body).splitlines())]
+        name = wanted.name.partition("/")[0]  # Of a request's alternatives, only one is taken.
+        counts[name] = max(counts.get(name, 0), wanted.body.get("count", 1))
+    for counts in alike.values():
+        if len(counts) > 1 and (total := sum(counts.values())) >= _SLOW_COUNT:
+            yield (
+                f"{path}.requests: {len(counts)} requests for {total} devices with the same class and "
+                "selectors may stall the scheduler; select a rank in each, as `aliquot claim --gpus 8` does"
+            )
 
 
 def _check_config(

@@ -127,6 +127,19 @@ def test_traps_are_refused(manifest, cluster, message):
         check(manifest, cluster)
 
 
+@pytest.mark.parametrize(("cluster", "advised"), [(DYNAMIC, True), (FIXED, False), (OLD, False)])
+def test_distinct_attribute_is_advised_only_where_its_gate_is_on(cluster, advised):
+    with pytest.raises(AliquotError, match="may land on one GPU; use 1, or one request for each") as raised:
+        check(claim("c", request("4Gi", count=2)), cluster)
+
+    assert ("distinctAttribute" in str(raised.value)) == advised
+
+
+def either(*counts):
+    options = [{"name": f"of-{count}", **request(count=count)["exactly"]} for count in counts]
+    return {"name": "gpu", "firstAvailable": options}
+
+
 MISADDRESSED = {"opaque": gpu_config()["opaque"] | {"driver": FRACTION}}
 
 
@@ -134,6 +147,9 @@ MISADDRESSED = {"opaque": gpu_config()["opaque"] | {"driver": FRACTION}}
     ("manifest", "warning"),
     [
         (claim("c", request(count=8)), "slows the scheduler"),
+        (claim("c", request(count=7), request(name="b", count=7)), "2 requests for 14 devices"),
+        (claim("c", *(request(name=f"r{n}") for n in range(16))), "16 requests for 16 devices"),
+        (claim("c", either(7, 6), request(name="b")), "2 requests for 8 devices"),
         (claim("c", request(allocationMode="All")), "All may skip GPUs"),
         (
             claim("c", request("4Gi", cel=ON_KERNEL, count=3), constraints=APART),
@@ -160,6 +176,10 @@ def test_risks_are_warned_of(manifest, warning):
         claim("c", config=[{"opaque": {"driver": "nic.example.com", "parameters": {"anything": 1}}}]),
         claim("c", request("4Gi", cel=ON_KERNEL, count=2), constraints=APART),
         claim("c", request(device_class=FRACTION, adminAccess=True)),
+        claim("c", request(count=4), request(name="b", count=3)),
+        claim("c", request(count=7), request(name="b", count=7, cel=ON_KERNEL)),
+        claim("c", either(7, 6)),
+        {"kind": "ResourceClaim", "spec": template.build(Ask(gpus=16), template.Cluster()).spec},
         claim("c", request("8Gi"), request("2Gi", name="b"), config=[gpu_config("b", memoryLimit="2Gi")]),
         device_class('device.driver == "nic.example.com"'),
     ],
