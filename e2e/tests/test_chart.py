@@ -157,11 +157,31 @@ def test_files_from_windows_work_as_values_and_as_the_config_file(major, tmp_pat
 
 
 @both_helms
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_a_config_file_in_utf_16_is_refused_and_not_garbled(major, encoding, tmp_path):
+    (tmp_path / "node.yaml").write_text("maxShares: 8\n", encoding)
+
+    with pytest.raises(HarnessError, match=r"configFile: .* save it as UTF-8"):
+        render({}, f"--set-file=configFile={tmp_path / 'node.yaml'}", major=major)
+
+
+@both_helms
 @pytest.mark.parametrize(
     ("values", "words"),
     [
         ({"config": {"minimumShar": "1Gi"}}, ["'minimumShar'", "'minimumShare'"]),
-        ({"config": {"splits": [{"sizes": ["10GB"]}]}}, ["/config/splits/0/sizes/0", "10GB", "Gi"]),
+        (
+            {"config": {"splits": [{"sizes": ["rest", "10GB"]}]}},
+            ["config.splits[0].sizes[1]: '10GB' is not accepted", "such as 10Gi or 512Mi, or rest"],
+        ),
+        (
+            {"config": {"overrides": [{"nodeLabels": {"a": "b"}, "config": {"minimumShare": 20000000}}]}},
+            ["config.overrides[0].config.minimumShare: '20000000' is not accepted", "such as 10Gi"],
+        ),
+        ({"config": {"policies": {"graceSeconds": "2m"}}}, ["policies.graceSeconds: '2m'", "a whole number"]),
+        ({"config": {"mpsSharedShm": "maybe"}}, ["config.mpsSharedShm: 'maybe'", "true or false, or auto"]),
+        ({"nodeSelector": {"build": 20261225}}, ["/nodeSelector/build", "want string"]),
+        ({"mps": {"nodeSelector": {"build": 20261225}}}, ["/mps/nodeSelector/build", "want string"]),
         ({"config": {"burst": True}, "configFile": "burst: true"}, ["either config or configFile"]),
         ({"driverroot": "/"}, ["driverroot"]),
         ({"driverRoot": "opt/nvidia"}, ["/driverRoot"]),

@@ -1,6 +1,11 @@
 {{- if and .Values.config .Values.configFile -}}
 {{- fail "Set either config or configFile, not both." -}}
 {{- end -}}
+{{- /* Helm keeps values as UTF-8 text, so other bytes would not outlast an upgrade. */ -}}
+{{- if contains "\x00" (.Values.configFile | default "") -}}
+{{- fail "configFile: Helm cannot carry a UTF-16 file; save it as UTF-8." -}}
+{{- end -}}
+{{- include "aliquot.checkSettings" (list "config" (.Values.config | default dict)) -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
