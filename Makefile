@@ -7,6 +7,7 @@ GPU_PACKAGES := kubernetes msgspec nvidia-ml-py pytest pytest-timeout structlog
 GPU_PYTHONS ?= 3.11 3.12 3.13 3.14
 ENGINE ?= docker
 IMAGE ?= localhost/aliquot
+PLATFORM :=
 TAG ?= $(shell sed -n 's/^appVersion: //p' manifests/chart/Chart.yaml)
 INSTALL = helm upgrade --install aliquot manifests/chart --namespace aliquot --create-namespace \
   --set-string 'image.repository=$(IMAGE),image.tag=$(TAG)'
@@ -83,11 +84,11 @@ generate: $(READY) ## Rewrite the generated files
 	$(BIN)/python -m e2e.chart
 
 image: ## Build the image: make image IMAGE=REGISTRY/aliquot ENGINE=podman
-	$(ENGINE) build --file Containerfile --tag '$(IMAGE):$(TAG)' $(BUILD_ARGS) .
+	$(ENGINE) build $(if $(PLATFORM),--platform '$(PLATFORM)' )--file Containerfile --tag '$(IMAGE):$(TAG)' $(BUILD_ARGS) .
 
 gke: ## Build, push and install in the current context: make gke IMAGE=REGISTRY/aliquot
 	@case '$(IMAGE)' in localhost/*) echo 'Name your registry: make gke IMAGE=REGISTRY/aliquot'; exit 1;; esac
-	$(MAKE) image
+	$(MAKE) image PLATFORM='$(or $(PLATFORM),linux/amd64)'
 	$(ENGINE) push '$(IMAGE):$(TAG)'
 	$(INSTALL) --values manifests/gke/values.yaml $(ARGS)
 
