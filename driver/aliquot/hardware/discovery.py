@@ -133,7 +133,11 @@ def _ask(nvml: Any, handle: Any, default: Any, query: str, *arguments: object, *
 
 
 def _describe_driver(nvml: Any) -> tuple[Driver, int]:
-    cuda = optional(nvml, 0, "nvmlSystemGetCudaDriverVersion_v2")
+    try:
+        # The _v2 call loads libcuda by its bare name, which a pod can't find.
+        cuda = nvml.nvmlSystemGetCudaDriverVersion()
+    except nvml.NVMLError:
+        cuda = 0  # It is only an attribute.
     version = optional(nvml, "", "nvmlSystemGetDriverVersion")
     return Driver(version, (cuda // 1000, cuda % 1000 // 10)), nvml.nvmlDeviceGetCount()
 

@@ -18,6 +18,7 @@ TIMEOUT_SECONDS = 5.0
 _INIT_SECONDS = 60.0  # Without persistence mode, attaching each GPU takes seconds.
 
 DRIVER_MISMATCH = 18
+_NOT_FOUND = 6
 # Invalid argument, not supported, no permission, not found, function not found.
 _ABSENT = frozenset({2, 3, 4, 6, 13})
 
@@ -113,7 +114,7 @@ class Nvml:
 
     def on_gpu(self, gpu: Gpu, query: Callable[[Any, Any], T]) -> T:
         """Runs `query(pynvml, handle)`."""
-        return self.call(gpu.name, lambda nvml: query(nvml, nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)))
+        return self.call(gpu.name, lambda nvml: query(nvml, _handle(nvml, gpu)))
 
     def _run(self, lane: str, library: Any, query: Callable[[Any], T], timeout: float) -> T:
         with self._mutex:
@@ -123,3 +124,11 @@ class Nvml:
             return self._lanes[lane].run(lambda: query(library), timeout)
         except library.NVMLError as error:
             raise NvmlFailure(f"NVML failed for {lane}: {error}", error.value) from error
+
+
+def _handle(library: Any, gpu: Gpu) -> Any:
+    """Not by UUID: that lookup asks every GPU, so it fails or hangs when any of them does."""
+    handle = library.nvmlDeviceGetHandleByPciBusId(gpu.pci_bus_id)
+    if (found := library.nvmlDeviceGetUUID(handle)) != gpu.uuid:
+        raise NvmlFailure(f"{gpu.name} is now another card: {found}, not {gpu.uuid}", _NOT_FOUND)
+    return handle

@@ -80,10 +80,12 @@ class Library:
     def nvmlSystemGetDriverVersion(self) -> str:
         return self.machine().driver.version
 
-    def nvmlSystemGetCudaDriverVersion_v2(self) -> int:
+    def nvmlSystemGetCudaDriverVersion(self) -> int:
         return self.machine().driver.cuda_version
 
-    nvmlSystemGetCudaDriverVersion = nvmlSystemGetCudaDriverVersion_v2
+    def nvmlSystemGetCudaDriverVersion_v2(self) -> int:
+        """As in a pod, where libcuda is not on the loader's path."""
+        raise pynvml.NVMLError_LibraryNotFound()
 
     def nvmlDeviceGetCount(self) -> int:
         return len(self.machine().gpus)
@@ -93,7 +95,10 @@ class Library:
         return self._open(found, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 
     def nvmlDeviceGetHandleByUUID(self, uuid: str) -> Handle:
+        """Asks every GPU, so any one that is lost or hangs stops it."""
         gpus = self.machine().gpus
+        for gpu in gpus:
+            self.device(self.handle(gpu.pci))
         found = [self.handle(gpu.pci) for gpu in gpus if gpu.uuid == uuid]
         found += [
             self.handle(g.pci, each.id) for g in gpus for each in g.instances or () if each.uuid == uuid

@@ -1,8 +1,11 @@
+import pynvml
 import pytest
 
+from aliquot.hardware import faults, processes, readings
 from aliquot.hardware.discovery import Scanner
 from aliquot.hardware.host import Host, load_pynvml
-from aliquot.hardware.nvml import Nvml
+from aliquot.hardware.nvml import Nvml, NvmlFailure
+from aliquot.sim.nvml import Library
 
 OPTIONAL = [
     f"nvmlDeviceGet{query}"
@@ -106,3 +109,46 @@ def test_a_gpu_that_is_lost_from_the_start_hides_no_other(machine):
     node.sim.lose(0)
 
     assert [gpu.index for gpu in node.scan().gpus] == [1]
+
+
+@pytest.mark.parametrize("fault", ["lose", "hang"])
+def test_every_query_of_a_healthy_gpu_is_answered_beside_a_sick_one(machine, fault):
+    node = machine("l4x2")
+    nvml, (_, well) = Nvml(node.host, 30), node.scan().gpus
+    nvml.open()
+    xids = faults.Xids(nvml)
+
+    getattr(node.sim, fault)(0)
+    try:
+        xids.take(well)
+        node.sim.xid(1, 13)
+        assert xids.take(well) == [13]
+        assert faults.condition(nvml, well) == (0, False, False, 0)
+        assert processes.compute_memory(nvml, well) == {}
+        assert readings.read(nvml, well).utilization == 0
+    finally:
+        node.sim.recover()
+
+
+def test_another_card_in_the_slot_does_not_answer_for_the_old_one(machine):
+    node = machine("t4x1")
+    nvml, [old] = Nvml(node.host, 30), node.scan().gpus
+    nvml.open()
+
+    node.sim.reboot(new_uuids=True)
+
+    with pytest.raises(NvmlFailure, match=f"another card: {node.sim.gpu(0).uuid}, not {old.uuid}"):
+        readings.read(nvml, old)
+
+
+def test_the_cuda_version_needs_no_libcuda_and_its_failure_costs_no_gpu(machine, monkeypatch):
+    def fail(_):
+        raise pynvml.NVMLError_LibraryNotFound()
+
+    node = machine("l4x2")
+    assert node.scan().driver.cuda_version == (13, 4)
+
+    monkeypatch.setattr(Library, "nvmlSystemGetCudaDriverVersion", fail)
+    inventory = node.scan()
+
+    assert (inventory.driver.cuda_version, len(inventory.gpus), inventory.unreachable) == ((0, 0), 2, {})

@@ -212,3 +212,14 @@ def test_a_reboot_forgets_what_a_kernel_forgets(bench):
 
     node.sim.reboot(new_uuids=True)
     assert node.nvml.nvmlDeviceGetUUID(node.handle(after.index)) != before.uuid
+
+
+def test_a_lookup_by_uuid_fails_when_any_gpu_is_lost(bench):
+    node = bench()
+    well = node.sim.gpu(0)
+
+    node.sim.lose(1)
+
+    with pytest.raises(pynvml.NVMLError_GpuIsLost):
+        node.nvml.nvmlDeviceGetHandleByUUID(well.uuid)
+    assert node.nvml.nvmlDeviceGetUUID(node.nvml.nvmlDeviceGetHandleByPciBusId(well.pci)) == well.uuid
