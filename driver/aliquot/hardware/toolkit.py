@@ -39,16 +39,17 @@ class Toolkit:
     def refresh(self, inventory: Inventory) -> None:
         """Generates again if the driver or the GPUs have changed, so that Prepare doesn't have to."""
         gpus = [gpu for gpu in inventory.gpus if gpu.name not in inventory.unreachable]
-        dev = self._host.driver.dev_root / "dev"
+        uvm = self._host.driver.dev_root / "dev/nvidia-uvm"
         with self._mutex:
-            key = (inventory.driver, [(g.uuid, g.minor, g.mig_enabled) for g in gpus], _device_numbers(dev))
-            if not gpus or (key == self._generated_for and self._hook.exists()):
+            key = (inventory.driver, [(g.uuid, g.minor, g.mig_enabled) for g in gpus])
+            if not gpus or ((*key, _device_numbers(uvm)) == self._generated_for and self._hook.exists()):
                 return
             files.write_if_changed(self._hook, self.program(_HOOK).read_bytes(), mode=0o755)
-            if not (dev / "nvidia-uvm").exists():
-                self._create_device_nodes()
+            if not uvm.exists():
+                self._create_device_nodes(uvm)
+            numbers = _device_numbers(uvm)
             self._generate(gpus)
-            self._generated_for = key
+            self._generated_for = (*key, numbers)
 
     def serves(self, inventory: Inventory) -> bool:
         """Whether there are edits for this driver, even if the last refresh failed."""
@@ -81,14 +82,15 @@ class Toolkit:
         argv = [str(self.program("nvidia-ctk")), *arguments, *roots]
         return commands.run(argv, driver.environment(self._run_dir), _TIMEOUT_SECONDS)
 
-    def _create_device_nodes(self) -> None:
-        """CUDA makes these on first use, which a container can't do."""
+    def _create_device_nodes(self, uvm: Path) -> None:
+        """CUDA makes these on first use, which a container can't do. A spec would silently lack them."""
+        cause = "nvidia-ctk did not create it"
         try:
             self._ctk("system", "create-device-nodes", "--control-devices", "--load-kernel-modules")
         except CommandFailed as error:
-            raise AliquotError(
-                f"/dev/nvidia-uvm is missing; run `nvidia-modprobe -u -c 0` ({error})"
-            ) from error
+            cause = str(error)
+        if not uvm.exists():
+            raise AliquotError(f"/dev/nvidia-uvm is missing; run `nvidia-modprobe -u -c 0` ({cause})")
 
     def _generate(self, gpus: list[Gpu]) -> None:
         arguments = ["cdi", "generate", "--mode=nvml", "--format=json", "--device-name-strategy=uuid"]
@@ -149,9 +151,9 @@ def _number(path: Path, pattern: str) -> int:
     return int(match[1])
 
 
-def _device_numbers(dev: Path) -> int | None:
+def _device_numbers(uvm: Path) -> int | None:
     """nvidia-uvm gets a new major number each time that it is loaded."""
     try:
-        return (dev / "nvidia-uvm").stat().st_rdev
+        return uvm.stat().st_rdev
     except OSError:
         return None

@@ -9,7 +9,6 @@ import os
 import shlex
 import shutil
 import socket
-import stat
 import sys
 import uuid
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ import msgspec
 
 from aliquot.hardware.host import Host
 from aliquot.sim.machine import Backend, Boot, Gpu, Machine
+from aliquot.sim.programs import ctk
 from aliquot.sim.programs.state import State
 from aliquot.system import files, locks
 
@@ -148,11 +148,7 @@ class Tree:
         _remove([path for path in folder.iterdir() if path.name not in numbers])
         for name, (major, minor) in numbers.items():
             if not (folder / name).exists():
-                try:
-                    os.mknod(folder / name, stat.S_IFCHR, os.makedev(major, minor))
-                except PermissionError:
-                    _write(folder / name, f"{major} {minor}\n")
-                (folder / name).chmod(0o666)
+                ctk.make_device_node(str(folder / name), major, minor)
 
     def _write_sysfs(self, machine: Machine) -> None:
         bus = self.root / "sys/bus/pci/devices"

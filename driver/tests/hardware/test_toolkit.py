@@ -58,3 +58,26 @@ def test_a_missing_toolkit_is_named_with_the_flag(machine):
 
     with pytest.raises(AliquotError, match=r"nvidia-ctk is not in .* set --toolkit-dir"):
         toolkit(node).refresh(node.scan())
+
+
+def test_a_missing_uvm_node_is_created_and_given_to_containers(machine):
+    node = machine("t4x1")
+    inventory = node.scan()
+    usual, _ = toolkit(node).edits(inventory, inventory.gpus[0], None)
+    for path in node.host.driver.dev_root.glob("dev/nvidia-uvm*"):
+        path.unlink()
+
+    common, _ = toolkit(node).edits(inventory, inventory.gpus[0], None)
+
+    assert "/dev/nvidia-uvm" in [entry["path"] for entry in common["deviceNodes"]]
+    assert common == usual
+
+
+@pytest.mark.parametrize(("ending", "cause"), [("echo no module >&2; exit 1", "no module"), ("", "did not")])
+def test_a_uvm_node_that_cannot_be_created_is_named_with_the_remedy(machine, ending, cause):
+    node = machine("t4x1")
+    (node.host.driver.dev_root / "dev/nvidia-uvm").unlink()
+    (node.host.toolkit_dir / "nvidia-ctk").write_text(f"#!/bin/sh\n{ending}\n")
+
+    with pytest.raises(AliquotError, match=f"nvidia-uvm is missing; run `nvidia-modprobe.*{cause}"):
+        toolkit(node).refresh(node.scan())

@@ -1,5 +1,5 @@
-"""`nvidia-ctk cdi generate` and `cdi transform root`. The output is JSON, which is also YAML."""
-# ruff: noqa: PTH110, PTH116, PTH123
+"""`nvidia-ctk`: `cdi generate`, `cdi transform root` and `system create-device-nodes`. Specs are JSON."""
+# ruff: noqa: PTH101, PTH110, PTH116, PTH123
 
 import argparse
 import json
@@ -14,6 +14,12 @@ from .state import CONTAINER_BASE, Card, State
 Edits = dict[str, Any]
 
 BINARIES = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server", "nvidia-smi", "gpu-alloc")
+CONTROL_NODES = {
+    "nvidia-uvm": ("nvidia-uvm", 0),
+    "nvidia-uvm-tools": ("nvidia-uvm", 1),
+    "nvidiactl": ("nvidiactl", 255),
+}
+"""The name of each one's major number in /proc/devices, and its minor."""
 LIBRARIES = ("libcuda", "libnvidia-ml")
 READ_ONLY = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
 WRITABLE = ["nosuid", "nodev", "rbind", "rprivate", "noexec"]
@@ -22,6 +28,9 @@ WRITABLE = ["nosuid", "nodev", "rbind", "rprivate", "noexec"]
 def main(root: str, arguments: list[str]) -> None:
     state = State(root)
     options = _parser(state.settings()["TOOLKIT_VERSION"]).parse_args(arguments)
+    if options.verb == "create-device-nodes":
+        _create_device_nodes(state, options)
+        return
     spec = Generator(state, options).spec() if options.verb == "generate" else _transform(options)
     with open(options.output or sys.stdout.fileno(), "w", encoding="utf-8") as output:
         json.dump(spec, output)
@@ -32,8 +41,14 @@ def _parser(version: str) -> argparse.ArgumentParser:
     banner = f"NVIDIA Container Toolkit CLI version {version}"
     parser.add_argument("--version", action="version", version=banner)
     parser.add_argument("--quiet", "--debug", action="store_true")
-    cdi = parser.add_subparsers(required=True).add_parser("cdi")
-    verbs = cdi.add_subparsers(dest="verb", required=True)
+    groups = parser.add_subparsers(required=True)
+    system = groups.add_parser("system").add_subparsers(dest="verb", required=True)
+    create = system.add_parser("create-device-nodes", allow_abbrev=False)
+    create.add_argument("--driver-root", "--root", default="/")
+    create.add_argument("--dev-root")
+    for flag in ("--control-devices", "--load-kernel-modules"):
+        create.add_argument(flag, action="store_true")
+    verbs = groups.add_parser("cdi").add_subparsers(dest="verb", required=True)
     generate = verbs.add_parser("generate", allow_abbrev=False)
     generate.add_argument("--mode", choices=["auto", "nvml"])
     generate.add_argument("--format", choices=["json", "yaml"])
@@ -54,6 +69,28 @@ def _parser(version: str) -> argparse.ArgumentParser:
     for flag in ("--input", "--output"):
         transform.add_argument(flag)
     return parser
+
+
+def _create_device_nodes(state: State, options: argparse.Namespace) -> None:
+    if state.fault("driver-removed") is not None:
+        raise SystemExit('level=error msg="failed to load NVIDIA kernel modules"')
+    folder = f"{options.dev_root or options.driver_root}/dev"
+    if not os.path.realpath(folder).startswith(f"{os.path.realpath(state.root)}/"):
+        raise SystemExit(f'level=error msg="{folder} is not on the simulated host"')
+    with open(f"{state.root}/proc/devices", encoding="utf-8") as file:
+        majors = {line.split()[1]: line.split()[0] for line in file if line.strip()}
+    for name, (driver, minor) in CONTROL_NODES.items() if options.control_devices else ():
+        if not os.path.exists(path := f"{folder}/{name}"):
+            make_device_node(path, int(majors[driver]), minor)
+
+
+def make_device_node(path: str, major: int, minor: int) -> None:
+    try:
+        os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
+    except PermissionError:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(f"{major} {minor}\n")
+    os.chmod(path, 0o666)
 
 
 def _transform(options: argparse.Namespace) -> Edits:
@@ -178,7 +215,9 @@ class Generator:
         ]
         return {
             "env": ["NVIDIA_CTK_LIBCUDA_DIR=/usr/lib64", "NVIDIA_VISIBLE_DEVICES=void"],
-            "deviceNodes": [self._node(n) for n in ("nvidia-uvm", "nvidia-uvm-tools", "nvidiactl")],
+            "deviceNodes": [
+                self._node(n) for n in CONTROL_NODES if os.path.exists(f"{self.dev_root}/dev/{n}")
+            ],
             "hooks": self._hooks("createContainer", hooks),
             "mounts": [
                 {"hostPath": host, "containerPath": path, "options": options}
