@@ -26,6 +26,19 @@ def grants(uid: str, assignments: Sequence[Assignment], catalog: Catalog) -> tup
     return tuple(planned)
 
 
+def check_tiers_kept(earlier: Sequence[Grant], catalog: Catalog) -> None:
+    """For grants made under this same driver. A trial often fails just after boot, and later passes."""
+    for grant in earlier:
+        if grant.enforcement is Enforcement.KERNEL and (managed := catalog.gpus.get(grant.gpu)):
+            abilities = managed.abilities
+            if abilities.enforcement is Enforcement.MPS and not abilities.forced:
+                raise AliquotError(
+                    f"the claim had a kernel limit, which {grant.gpu} can't set now: {abilities.reason}. "
+                    "It starts by itself once that is mended; to accept the weaker mps tier, delete the "
+                    "pod and its claim, or set `enforcement: mps` in the node config"
+                )
+
+
 def _grant(uid: str, asked: Assignment, catalog: Catalog) -> Grant:
     device = _find(asked.device, catalog)
     gpu = device.parent.gpu

@@ -156,6 +156,8 @@ class Preparer:
         if (record.boot_id, record.driver_version) == (self._hardware.boot_id(), version):
             return record
         self._outfitter.tear_down(record.claim.uid, _mps_grants(record))
+        if version == record.driver_version:
+            plan.check_tiers_kept(record.grants, catalog)
         planned = self._plan(record.claim, [grant.asked for grant in record.grants], catalog)
         renewed = replace(planned, version=max(record.version, planned.version), prepared=record.prepared)
         pairs = zip(renewed.grants, record.grants, strict=True)
@@ -169,6 +171,9 @@ class Preparer:
                 }
                 _fit(renewed, back, catalog)
             self._store.save(renewed)
+        before, now = ([grant.enforcement.value for grant in each.grants] for each in (record, renewed))
+        if now != before:
+            log.warning("the tier has changed", before=before, now=now)
         return renewed
 
     def _recall(

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from aliquot.enforcement import mps_v2, mps_v3, programs
 from aliquot.hardware.host import Host
@@ -17,16 +19,23 @@ CGROUP_LIMITS_BRANCH = 615
 _VOLTA = (7, 0)
 _PROBE_MIB = 1024
 _PROBE_SECONDS = 10
-_RETRY_SECONDS = 300
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 10, 300
+
+
+class _Finding(NamedTuple):
+    key: object
+    abilities: Abilities
+    made: float
+    lasts: float
 
 
 class Prober:
-    """Remembers what it found. Anything short of the kernel tier is tried again now and then."""
+    """Remembers what it found. Whatever is lacking is tried again, soon at first: it may be late at boot."""
 
     def __init__(self, host: Host, run_dir: Path) -> None:
         self._host = host
         self._run_dir = run_dir
-        self._found: dict[str, tuple[object, Abilities, float]] = {}
+        self._found: dict[str, _Finding] = {}
 
     def abilities(self, driver: Driver, gpu: Gpu) -> Abilities:
         key = (
@@ -37,11 +46,17 @@ class Prober:
             gpu.mig_enabled,
             gpu.total_mib,
         )
-        known_key, found, expiry = self._found.get(gpu.name, (None, None, 0.0))
-        if found is None or key != known_key or time.monotonic() > expiry:
-            found = self._probe(driver, gpu)
-            lasts = float("inf") if found.enforcement is Enforcement.KERNEL else _RETRY_SECONDS
-            self._found[gpu.name] = (key, found, time.monotonic() + lasts)
+        known = self._found.get(gpu.name)
+        if known is None or known.key != key:
+            found, lasts = self._probe(driver, gpu), float(_FIRST_RETRY_SECONDS)
+        elif known.abilities.burst or time.monotonic() < known.made + known.lasts:
+            return known.abilities
+        else:
+            # A tier that has been proved is not put to the trial again, lest a slow answer take it away.
+            proved = known.abilities.enforcement is Enforcement.KERNEL
+            found = self._with_v3(known.abilities) if proved else self._probe(driver, gpu)
+            lasts = min(2 * known.lasts, _LAST_RETRY_SECONDS)
+        self._found[gpu.name] = _Finding(key, found, time.monotonic(), lasts)
         return found
 
     def _probe(self, driver: Driver, gpu: Gpu) -> Abilities:
@@ -56,18 +71,16 @@ class Prober:
             backend = self._try_cgroup_limit(driver, gpu)
         except AliquotError as error:
             return self._without_kernel(driver, gpu, str(error), cgroup_limits=False)
-        v3 = self._has_v3()
-        return Abilities(
+        found = Abilities(
             Enforcement.KERNEL,
             f"a cgroup limit ({backend}) was set and read back",
-            sm_sharing=v3,
-            burst=v3,
             cgroup_limits=True,
             soft_limits_leak=backend == "dmem",
             fallback=self._without_kernel(
                 driver, gpu, "the config says `enforcement: mps`", cgroup_limits=True
             ),
         )
+        return self._with_v3(found)
 
     def _without_kernel(self, driver: Driver, gpu: Gpu, reason: str, *, cgroup_limits: bool) -> Abilities:
         if gpu.compute_capability < _VOLTA:
@@ -80,11 +93,12 @@ class Prober:
         shared = driver.branch >= MULTI_USER_BRANCH
         return Abilities(Enforcement.MPS, reason, sm_sharing=shared, cgroup_limits=cgroup_limits)
 
-    def _has_v3(self) -> bool:
+    def _with_v3(self, found: Abilities) -> Abilities:
         try:
-            return mps_v3.available(*programs.find(self._host, self._run_dir, mps_v2.PROGRAM))
+            v3 = mps_v3.available(*programs.find(self._host, self._run_dir, mps_v2.PROGRAM))
         except AliquotError:
-            return False
+            return found
+        return replace(found, sm_sharing=v3, burst=v3)
 
     def _try_cgroup_limit(self, driver: Driver, gpu: Gpu) -> str:
         """The driver's backend, dmem or misc. Raises with the reason if limits don't work."""

@@ -41,6 +41,8 @@ class Abilities:
     """A soft limit stays on a cgroup's ancestors after the cgroup is gone, as on the dmem backend."""
     fallback: "Abilities | None" = None
     """What a GPU on the kernel tier could do without it."""
+    forced: bool = False
+    """The config rules out the kernel tier, whether or not it would work."""
 
     @property
     def fractions(self) -> bool:
@@ -49,8 +51,8 @@ class Abilities:
     def limited(self, *, force_mps: bool, burst: bool) -> "Abilities":
         """What remains under the admin's choices."""
         if force_mps and self.fallback:
-            return self.fallback
-        return replace(self, burst=self.burst and burst)
+            return replace(self.fallback, forced=True)
+        return replace(self, burst=self.burst and burst, forced=force_mps)
 
 
 @dataclass(frozen=True)

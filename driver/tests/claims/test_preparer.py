@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace as changed
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -12,8 +13,10 @@ from msgspec.structs import replace
 from aliquot.claims.preparer import StateUnknown
 from aliquot.claims.recovery import Recovery
 from aliquot.config.node import NodeConfig, TierChoice
+from aliquot.enforcement.tiers import Prober
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import AliquotError, Overlap
+from aliquot.publish import catalog
 from aliquot.system.loops import wait_until
 from tests.claims.stage import KERNEL, MPS, PATIENCE, killed_at
 
@@ -74,6 +77,44 @@ def test_claims_that_no_longer_fit_the_card_in_their_slot_lose_their_specs_and_c
     for claim, _ in claims:
         plugin.unprepare(claim.uid)
     stage.assert_clean()
+
+
+def reboot_into_a_failed_trial(stage, config):
+    stage.reboot()
+    stage.sim.cgroup_limits("reject")
+    abilities = partial(Prober(stage.host, stage.run).abilities, stage.inventory.driver)
+    stage.catalog = catalog.build(stage.inventory, config, abilities, catalog.Rivals(), {})
+    stage.sim.recover()
+
+
+def test_a_kernel_claim_waits_for_its_tier_after_a_reboot(stage):
+    claim, asked = stage.claim(KERNEL, 4096)
+    before = stage.plugin().prepare(claim, asked)
+    reboot_into_a_failed_trial(stage, NodeConfig())
+
+    plugin = stage.plugin()
+    mend(stage, plugin)
+    with pytest.raises(
+        AliquotError, match=r"had a kernel limit.*trial cgroup limit failed.*enforcement: mps"
+    ):
+        plugin.prepare(claim, asked)
+    assert stage.cap(claim) is None
+    stage.scan()
+
+    assert plugin.prepare(claim, asked).grants == before.grants
+    assert stage.cap(claim) == 4096
+
+
+@pytest.mark.parametrize("why", ["the config", "another driver"])
+def test_a_kernel_claim_moves_to_mps_when_the_admin_has_brought_that_about(stage, why):
+    claim, asked = stage.claim(KERNEL, 4096)
+    stage.plugin().prepare(claim, asked)
+    forced = why == "the config"
+    reboot_into_a_failed_trial(stage, NodeConfig(enforcement=TierChoice.MPS) if forced else NodeConfig())
+    if not forced:
+        stage.catalog = changed(stage.catalog, driver=changed(stage.catalog.driver, version="580.95.05"))
+
+    assert stage.plugin().prepare(claim, asked).grants[0].enforcement == "mps"
 
 
 def test_a_card_that_is_gone_after_a_reboot_stops_no_other_claims_recovery(stage):

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
 from aliquot import sim
+from aliquot.enforcement import tiers
 from aliquot.enforcement.tiers import Prober
 from aliquot.hardware.discovery import Scanner
 from aliquot.hardware.nvml import Nvml
@@ -64,3 +67,38 @@ def test_without_the_mps_programs_nothing_that_needs_them_is_offered(tmp_path, d
     )
 
     assert (found.enforcement, found.sm_sharing, found.burst) == (tier, False, False)
+
+
+@pytest.fixture
+def booting(tmp_path, monkeypatch):
+    """A host, its controls, and a function that gives GPU 0's abilities at so many seconds."""
+    host = sim.simulate("l4x2", tmp_path)
+    inventory, prober = Scanner(host, Nvml(host)).scan(), Prober(host, tmp_path / "run")
+
+    def at(seconds):
+        monkeypatch.setattr(tiers, "time", SimpleNamespace(monotonic=lambda: seconds))
+        return prober.abilities(inventory.driver, inventory.gpus[0])
+
+    return host, sim.control("l4x2", tmp_path), at
+
+
+def test_a_failed_trial_is_repeated_soon_and_then_less_often(booting):
+    _, control, at = booting
+    control.cgroup_limits("reject")
+    assert [at(0).enforcement, at(10).enforcement] == ["mps", "mps"]
+
+    control.recover()
+
+    assert [at(29).enforcement, at(30).enforcement] == ["mps", "kernel"]
+
+
+def test_mps_v3_that_was_late_is_found_and_a_proved_tier_is_kept(booting):
+    host, control, at = booting
+    program = host.driver.program("nvidia-cuda-mps-control")
+    hidden = program.rename(program.with_name("hidden"))
+    assert (at(0).enforcement, at(0).sm_sharing) == ("kernel", False)
+
+    hidden.rename(program)
+    control.cgroup_limits("reject")
+
+    assert (at(10).enforcement, at(10).sm_sharing) == ("kernel", True)
