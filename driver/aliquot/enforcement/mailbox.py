@@ -15,7 +15,7 @@ import msgspec
 from aliquot.enforcement import mps_v3
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.share import MpsRole
-from aliquot.system import files
+from aliquot.system import files, processes
 
 T = TypeVar("T")
 
@@ -57,9 +57,19 @@ class Status(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     error: str = ""
     pid: int = 0
     """The daemon's. It leads the session that its servers run in."""
+    pid_started: int = 0
+    """Tells the daemon from a later process with its number. 0 if the supervisor does not say."""
     restarts: int = 0
     """How often the daemon has been started again under this tenant."""
     server_failures: int = 0
+    restarted_at: float = 0
+    server_failed_at: float = 0
+    """The Unix times of the latest of each. 0 if there was none, or the supervisor does not say."""
+
+    def runs(self) -> bool:
+        """A status outlives a supervisor that dies with its daemons."""
+        found = processes.find(self.pid)
+        return found is not None and self.pid_started in (0, found.started)
 
 
 class Mailbox:

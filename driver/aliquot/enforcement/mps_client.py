@@ -52,7 +52,7 @@ class MpsClient:
 
     def served(self, request: Request) -> bool:
         status = self.mailbox.status(request.id)
-        return status is not None and status.ready and status.request == request
+        return status is not None and status.ready and status.request == request and status.runs()
 
     def release(self, grant_ids: Iterable[str]) -> None:
         """Waits for the memory to be free, if there is a supervisor. One that comes later cleans up then."""

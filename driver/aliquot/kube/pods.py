@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 
 from aliquot.kube import client
 from aliquot.kube.client import Client, Json, NotFound
@@ -39,6 +40,8 @@ class Pod:
     """The UID in its cgroup's name. It differs from `uid` for a static pod."""
     containers: tuple[Container, ...] = ()
     """Those that the kubelet has reported as created."""
+    started: float = 0
+    """The Unix time at which the kubelet took it on; until then, that of its creation."""
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -59,6 +62,7 @@ class Pod:
 
 def from_json(pod: Json) -> Pod:
     metadata = pod["metadata"]
+    started = pod.get("status", {}).get("startTime") or metadata.get("creationTimestamp")
     return Pod(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -72,6 +76,7 @@ def from_json(pod: Json) -> Pod:
         deleting="deletionTimestamp" in metadata,
         cgroup_uid=metadata.get("annotations", {}).get(_STATIC_POD_UID, metadata["uid"]),
         containers=_containers(pod["spec"], pod.get("status", {})),
+        started=datetime.fromisoformat(started).timestamp() if started else 0,
     )
 
 

@@ -11,6 +11,7 @@ from aliquot.kube.pods import NodePods
 from aliquot.kubelet.sockets import Sockets
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import Overlap
+from aliquot.plugin.mps_notices import MpsNotices
 from aliquot.system.loops import Loop
 
 _RECOVERY_SECONDS = 30
@@ -30,12 +31,10 @@ class Upkeep:
         active: Callable[[], bool],
     ) -> None:
         self._recovery = recovery
-        self._mailbox = mailbox
+        self._notices = MpsNotices(mailbox, pods, events)
         self._pods = pods
-        self._events = events
         self._sockets = sockets
         self._active = active
-        self._told: dict[str, tuple[int, int]] = {}
         self._swept = self._urgent = False
         # Apart, so that an API outage holds up nothing that is local.
         self._mending = Loop(
@@ -72,23 +71,5 @@ class Upkeep:
         return any(pod.phase == "Running" for pod in self._pods.using(claim))
 
     def _tell_tenants(self) -> None:
-        if not self._active() or not self._pods.synced:
-            return
-        told = {}
-        for status in self._mailbox.statuses():
-            request = status.request
-            told[request.id] = counts = (status.restarts, status.server_failures)
-            if counts == self._told.get(request.id, (0, 0)):
-                continue
-            if status.restarts > self._told.get(request.id, (0, 0))[0]:
-                reason, what = "MpsDaemonRestarted", "daemon was restarted"
-            else:
-                reason, what = "MpsServerFailed", "server exited"
-            message = (
-                f"The MPS {what} under claim {request.claim.name} on {request.gpu}. "
-                "Processes that used it have lost the GPU, and any that started meanwhile are outside MPS: "
-                "restart the pod"
-            )
-            for pod in self._pods.using(request.claim):
-                self._events.emit(pod.subject, reason, message, key=f"{request.id} {status.restarts}")
-        self._told = told
+        if self._active() and self._pods.synced:
+            self._notices.tell()

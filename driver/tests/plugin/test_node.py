@@ -1,4 +1,5 @@
 import threading
+import time
 
 import grpc
 import pytest
@@ -199,7 +200,7 @@ def test_the_pods_of_a_restarted_mps_daemon_are_told(api, make):
     plugin = make()
     claim = ClaimRef("team", "share", "uid")
     request = Request(id="a", claim=claim, role=MpsRole.PRIVATE, gpu="gpu-a", gpu_uuid="GPU-a", limit_mib=1)
-    plugin.node.mps.mailbox.report(Status(request=request, ready=True, restarts=1))
+    plugin.node.mps.mailbox.report(Status(request=request, ready=True, restarts=1, restarted_at=time.time()))
 
     plugin.start()
 
