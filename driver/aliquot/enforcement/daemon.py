@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from aliquot.enforcement import mailbox, mps_v2
+from aliquot.enforcement.line import Line
 from aliquot.enforcement.programs import Program
 from aliquot.model.errors import AliquotError
 from aliquot.system import files, processes
@@ -42,7 +43,7 @@ class Daemon:
     def __init__(self, folder: Path, on_exit: Callable[[], object]) -> None:
         self.folder = folder
         self.pipe = folder / mailbox.PIPE
-        self.line = folder / mailbox.LINE
+        self.line = Line(folder / mailbox.LINE, self.pipe)
         self._log = folder / "log" / "control.log"
         self._identity_file = folder / "process.json"
         self._on_exit = on_exit
@@ -56,17 +57,18 @@ class Daemon:
     def pid(self) -> int:
         return self._identity.pid if self._identity else 0
 
+    @property
+    def started(self) -> int:
+        return self._identity.started if self._identity else 0
+
     def running(self) -> bool:
         found = processes.find(self.pid) if self._identity else None
         return bool(found and self._identity and found.started == self._identity.started)
 
     def serves(self, settings: str) -> bool:
-        """Whether it runs with these settings, behind the very socket that it made."""
-        try:
-            intact = os.path.samestat((self.pipe / "control").lstat(), (self.line / "control").lstat())
-        except OSError:
-            return False
-        return bool(intact and self._identity and self._identity.settings == settings and self.running())
+        """Whether it runs with these settings, and we can reach it."""
+        ours = self._identity is not None and self._identity.settings == settings
+        return ours and self.line.has_socket() and self.running()
 
     def start(
         self, program: Program, arguments: Sequence[str], gpu_uuid: str, question: Callable[[], object]
@@ -159,32 +161,20 @@ class Daemon:
 
     def _answers(self, question: Callable[[], object]) -> bool:
         """The sockets exist a moment before the daemon listens on them."""
-        if not (self.pipe / "control").exists():
+        if not ((self.pipe / "control").exists() and self.line.keep()):
             return False
-        self._link_line()
         try:
             question()
         except CommandFailed:
             return False
         return True
 
-    def _link_line(self) -> None:
-        """A root tenant could swap a socket for a symbolic link to a neighbour's daemon, and have us end the
-        work there. Hard links in a folder of our own keep leading to this one."""
-        for entry in self.pipe.iterdir():
-            link = self.line / entry.name
-            with contextlib.suppress(FileExistsError, FileNotFoundError, PermissionError):
-                os.link(entry, link, follow_symlinks=False)
-            if link.is_symlink():
-                link.unlink()
-
     def _clear_folders(self) -> None:
         """Folders stay, since running containers have them mounted."""
         for folder in (self.folder, self.pipe, self._log.parent):
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o755)  # A server may run under its client's UID.
-        shutil.rmtree(self.line, ignore_errors=True)
-        self.line.mkdir(0o700)
+        self.line.clear()
         # Working by descriptor, so that a tenant can't swap a folder for a link on the way.
         for _, folders, names, descriptor in os.fwalk(self.pipe):
             for name in (*names, *folders):

@@ -79,6 +79,8 @@ class Keeper:
         any_request = next(iter(wanted.values()))
         settings = repr((any_request.gpu_uuid, any_request.multi_user, *any_request.daemon_limits))
         healthy = self._daemon.serves(settings)
+        if healthy and (restored := self._daemon.line.restore()):
+            log.warning("put back what a tenant took from the pipe directory", files=restored)
         server_failed = self._count_server_failures(wanted)
         due = server_failed or time.monotonic() > self._checked + _CHECK_SECONDS
         pending = [request for request in wanted.values() if due or not self._is_ready(request)]
@@ -108,7 +110,8 @@ class Keeper:
     def _restart(self, service: services.Service, wanted: dict[str, Request], settings: str) -> None:
         for grant, status in list(self._statuses.items()):
             if status.pid and grant in wanted:
-                self._publish(replace(status, ready=False, pid=0, restarts=status.restarts + 1))
+                count = status.restarts + 1
+                self._publish(replace(status, ready=False, pid=0, restarts=count, restarted_at=time.time()))
         self._stop()
         try:
             service.start(next(iter(wanted.values())))
@@ -136,7 +139,8 @@ class Keeper:
         self._failures.extend([time.monotonic()] * min(count, _CRASH_LOOP))
         for grant in wanted.keys() & self._statuses.keys() if count else ():
             status = self._statuses[grant]
-            self._publish(replace(status, server_failures=status.server_failures + count))
+            total = status.server_failures + count
+            self._publish(replace(status, server_failures=total, server_failed_at=time.time()))
         return count > 0
 
     def _stop(self) -> None:
@@ -158,7 +162,8 @@ class Keeper:
         status = self._statuses.get(request.id) or Status(request=request)
         if error and error != status.error:
             log.warning("not served", claim=str(request.claim), error=error)
-        self._publish(replace(status, request=request, ready=not error, error=error, pid=self._daemon.pid))
+        status = replace(status, pid=self._daemon.pid, pid_started=self._daemon.started)
+        self._publish(replace(status, request=request, ready=not error, error=error))
 
     def _publish(self, status: Status) -> None:
         self._mailbox.report(status)

@@ -16,6 +16,7 @@ from aliquot.system.commands import CommandFailed
 from aliquot.system.loops import wait_until
 
 _SERVER_SECONDS = 10
+_SOCKET_SECONDS = 2
 
 
 class Service(Protocol):
@@ -42,7 +43,7 @@ class V2:
     def __init__(self, daemon: Daemon, program: Program) -> None:
         self._daemon = daemon
         self._program = program
-        self._control = mps_v2.Control(*program, daemon.line)
+        self._control = mps_v2.Control(*program, daemon.line.folder)
 
     def start(self, request: Request) -> None:
         arguments = mps_v2.daemon_arguments(multi_user=request.multi_user)
@@ -74,7 +75,7 @@ class V3:
     def __init__(self, daemon: Daemon, program: Program) -> None:
         self._daemon = daemon
         self._program = program
-        self._control = mps_v3.Control(*program, daemon.line)
+        self._control = mps_v3.Control(*program, daemon.line.folder)
 
     def start(self, request: Request) -> None:
         config = self._daemon.folder / "config.toml"
@@ -92,23 +93,29 @@ class V3:
             return
         self._ensure_server(request.gpu_uuid)
         name = mps_v3.namespace_name(request.id)
+        line = self._daemon.line
         new = name not in self._control.namespaces()
+        if not (new or line.has_socket(mps_v3.SERVER, name) or line.keep(mps_v3.SERVER, name)):
+            self._delete_namespace(name)  # Its socket is lost for good.
+            new = True
         try:
             if new:
-                self._control.create_namespace(name, request.compute_percent)
+                self._create_namespace(name, request.compute_percent)
             self._control.verify(name, request.compute_percent)
         except AliquotError as error:
             # Without its limit the namespace must take no clients. A slow answer says nothing of an old one.
             if new or isinstance(error, LimitNotInForce):
                 with contextlib.suppress(CommandFailed):
-                    self._control.delete_namespace(name)
+                    self._delete_namespace(name)
             raise
 
     def dismiss(self, gone: Collection[str], staying: Collection[str]) -> None:
+        for name in map(mps_v3.namespace_name, gone):
+            self._daemon.line.drop(mps_v3.SERVER, name)
         if not self._control.has_server():
             return
         for name in self._control.namespaces() - set(map(mps_v3.namespace_name, staying)):
-            self._control.delete_namespace(name)
+            self._delete_namespace(name)
         for name in map(mps_v3.namespace_name, gone):
             with contextlib.suppress(OSError):
                 (self._daemon.pipe / mps_v3.SERVER / name).rmdir()
@@ -116,6 +123,16 @@ class V3:
     def drain(self) -> None:
         if self._control.has_server():
             self._control.delete_server()
+
+    def _create_namespace(self, name: str, percent: int | None) -> None:
+        self._daemon.line.drop(mps_v3.SERVER, name)
+        self._control.create_namespace(name, percent)
+        if not wait_until(lambda: self._daemon.line.keep(mps_v3.SERVER, name), _SOCKET_SECONDS):
+            raise AliquotError("the MPS namespace has no socket")
+
+    def _delete_namespace(self, name: str) -> None:
+        self._daemon.line.drop(mps_v3.SERVER, name)
+        self._control.delete_namespace(name)
 
     def _ensure_server(self, gpu_uuid: str) -> None:
         """The clients of a server that can't start would run outside MPS."""

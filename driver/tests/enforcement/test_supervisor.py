@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import socket
+import stat
 import subprocess
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import msgspec
@@ -69,6 +72,10 @@ class Node:
         process.said = process.stdout.readline()
         return process
 
+    def is_client(self, process):
+        kinds = {each["pid"]: each["kind"] for each in self.sim.status()["gpus"][0]["processes"]}
+        return kinds.get(process.pid) == "client"
+
     def is_at_work(self, process):
         return process.pid in [each["pid"] for each in self.sim.status()["gpus"][0]["processes"]]
 
@@ -84,13 +91,26 @@ def eventually(condition):
     assert wait_until(condition, 60)
 
 
+def is_intact(node, request):
+    with contextlib.suppress(OSError):
+        return stat.S_ISSOCK((node.mailbox.tenant_pipe(request) / "control").lstat().st_mode)
+    return False
+
+
+def empty(folder):
+    """What `rm -rf /tmp/*` does to a pipe directory."""
+    for entry in list(folder.iterdir()):
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
 def test_a_dead_daemon_comes_back_with_its_limit_in_the_same_folder(node):
     request = node.engage("a")
-    folder = node.mailbox.tenant_pipe(request).stat()
+    folder, before = node.mailbox.tenant_pipe(request).stat(), time.time()
 
     node.sim.kill_mps()
     eventually(lambda: node.status(request).restarts == 1 and node.status(request).ready)
 
+    assert before <= node.status(request).restarted_at <= time.time()
     assert "MPS limit of 2000 MiB" in node.allocate(request, 1701).said
     assert os.path.samestat(folder, node.mailbox.tenant_pipe(request).stat())
 
@@ -117,11 +137,75 @@ def test_nothing_that_a_tenant_puts_in_its_pipe_directory_turns_us_on_a_neighbou
     for name in ("control_privileged", "control"):
         (pipe / "link").symlink_to(node.mailbox.tenant_pipe(other) / name)
         (pipe / "link").rename(pipe / name)
-    eventually(lambda: node.status(own).restarts == 1 and node.status(own).ready)
+    eventually(lambda: is_intact(node, own))
     node.client.release([own.id])
 
     assert node.is_at_work(neighbour)
     assert node.status(other).restarts == 0
+
+
+@pytest.mark.parametrize(
+    ("role", "cleaner_role"),
+    [
+        (MpsRole.SHARED, MpsRole.SHARED),
+        (MpsRole.NAMESPACE, MpsRole.NAMESPACE),
+        (MpsRole.NAMESPACE, MpsRole.EVICTION),
+    ],
+)
+def test_a_tenant_that_empties_its_pipe_directory_ends_no_work_and_gets_it_back(node, role, cleaner_role):
+    requests = [node.engage("a", role), node.engage("b", cleaner_role)]
+    neighbour, pipe = node.allocate(requests[0], 100), node.mailbox.tenant_pipe(requests[1])
+    names, pid = set(pipe.iterdir()), node.status(requests[0]).pid
+
+    node.stop()
+    empty(pipe)
+    node.start()
+    eventually(lambda: all(is_intact(node, each) for each in requests) and set(pipe.iterdir()) == names)
+
+    assert {(node.status(each).pid, node.status(each).restarts) for each in requests} == {(pid, 0)}
+    assert node.is_at_work(neighbour)
+    for request in requests:
+        assert request.role is MpsRole.EVICTION or node.is_client(node.allocate(request, 100))
+
+
+def test_a_namespace_whose_socket_is_lost_for_good_is_made_again_with_its_limit(node):
+    request, other = (node.engage(name, MpsRole.NAMESPACE, compute_percent=25) for name in "ab")
+    neighbour = node.allocate(other, 100)
+
+    node.stop()
+    empty(node.mailbox.tenant_pipe(request))
+    empty(node.mailbox.line(request.daemon) / "gpu/na")
+    node.start()
+    eventually(lambda: is_intact(node, request))
+    node.client.engage([request])
+
+    assert node.is_client(node.allocate(request, 100))
+    assert node.is_at_work(neighbour)
+
+
+def test_nothing_is_put_back_through_a_tenants_link_or_for_a_tenant_that_has_left(node):
+    staying, leaving = (node.engage(name, MpsRole.NAMESPACE) for name in "ab")
+    server, elsewhere = node.mailbox.tenant_pipe(staying).parent, node.folder / "elsewhere"
+    elsewhere.mkdir()
+    node.client.release([leaving.id])
+
+    node.stop()
+    shutil.rmtree(server)
+    server.symlink_to(elsewhere)
+    node.start()
+    eventually(lambda: is_intact(node, staying))
+
+    assert ([*elsewhere.iterdir()], [*server.iterdir()]) == ([], [server / "na"])
+
+
+def test_a_daemon_that_died_with_its_supervisor_serves_nobody(node):
+    request = node.engage("a")
+    node.stop()
+    assert node.client.served(request)
+
+    node.sim.kill_mps()
+
+    eventually(lambda: not node.client.served(request))
 
 
 def test_touching_the_shared_socket_restarts_nothing(node):
@@ -159,6 +243,7 @@ def test_a_server_that_keeps_crashing_shows_in_the_status(node):
         eventually(lambda count=count: node.status(request).server_failures == count)
 
     eventually(lambda: "keeps exiting" in node.status(request).error)
+    assert node.status(request).server_failed_at > node.status(request).restarted_at == 0
 
 
 def test_only_servers_that_were_not_told_to_go_count_as_failed(tmp_path):
