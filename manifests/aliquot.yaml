@@ -197,7 +197,7 @@ spec:
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: tmp, emptyDir: {}}
         - {name: run, hostPath: {path: "/run/aliquot", type: DirectoryOrCreate}}
-        - {name: shm, hostPath: {path: "/run/aliquot/shm", type: DirectoryOrCreate}}
+        - {name: shm, hostPath: {path: "/dev/shm/aliquot", type: DirectoryOrCreate}}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -272,7 +272,7 @@ spec:
             - {name: ALIQUOT_INSTANCE_ID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: ALIQUOT_CONFIG, value: /etc/aliquot/config.yaml}
             - {name: ALIQUOT_CDI_DIR, value: "/var/run/cdi"}
-            - {name: ALIQUOT_MPS_SHM_DIR, value: "/run/aliquot/shm"}
+            - {name: ALIQUOT_MPS_SHM_DIR, value: "/dev/shm/aliquot"}
             - {name: ALIQUOT_HTTP_PORT, value: "9410"}
             - {name: ALIQUOT_HOST_ROOT, value: /host}
           ports:

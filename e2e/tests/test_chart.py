@@ -229,6 +229,14 @@ def test_the_driver_root_is_given_both_as_the_pod_and_as_the_host_sees_it(root):
         assert given["ALIQUOT_HOST_DRIVER_ROOT"] == (root.rstrip("/") or "/")
 
 
+def test_tenants_share_the_mps_pods_dev_shm_which_is_apart_from_the_hosts_run():
+    objects = render()
+    volumes = {volume["name"]: volume for volume in pod_of(objects, "mps")["volumes"]}
+
+    assert volumes["shm"]["hostPath"]["path"] == "/dev/shm/aliquot"
+    assert variables(pod_of(objects, "plugin"))["ALIQUOT_MPS_SHM_DIR"] == "/dev/shm/aliquot"
+
+
 def test_every_variable_is_one_that_a_command_in_that_pod_reads():
     objects = render({"simulate": "l4x2"})
 

@@ -1,7 +1,6 @@
 """What a container gets so that its share is a limit: the hook, the MPS pipe and their variables."""
 
 import hashlib
-import stat
 from importlib import resources
 from pathlib import Path
 
@@ -16,13 +15,12 @@ from aliquot.model.share import Grant, GrantKind, MpsRole
 from aliquot.system import files
 
 HOOK_SECONDS = 20
-_SHM_MODE = 0o1777
 _SCRIPT = resources.files("aliquot.enforcement").joinpath("hook.sh").read_bytes()
 
 
 class LimitEdits:
     def __init__(self, host: Host, run_dir: Path, bin_dir: Path, shm_dir: Path) -> None:
-        """All three folders have the same path on the host. `shm_dir` is the MPS daemons' /dev/shm."""
+        """All three are paths on the host. `shm_dir`, the MPS daemons' /dev/shm, need not be one here."""
         self._host = host
         self._run_dir = run_dir
         self._shm_dir = shm_dir
@@ -49,15 +47,8 @@ class LimitEdits:
             if grant.compute_percent:
                 edits["env"].append(f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={grant.compute_percent}")
             if shared_shm:
-                self._open_shm()
                 edits["mounts"].append(_bind(self._shm_dir, "/dev/shm"))
         return edits
-
-    def _open_shm(self) -> None:
-        """The kubelet creates the folder for root alone, and tenants may have any UID."""
-        self._shm_dir.mkdir(parents=True, exist_ok=True)
-        if stat.S_IMODE(self._shm_dir.stat().st_mode) != _SHM_MODE:
-            self._shm_dir.chmod(_SHM_MODE)
 
     def _hook(self, claim: ClaimRef, grant: Grant, request: Request | None) -> dict[str, object]:
         arguments: dict[str, object] = {"claim": claim, "grant": grant.id, "gpu": grant.gpu_uuid}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import stat
 import threading
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from aliquot.system.locks import Lease
 log = structlog.get_logger()
 
 _RESCAN_SECONDS = 5
+_SHM = Path("/dev/shm")
 
 
 class Supervisor:
@@ -36,6 +38,7 @@ class Supervisor:
         while not lease.acquire():
             if self._stopped.wait(0.2):
                 return
+        _open_shm()
         bell = self._mailbox.listen()
         log.info("supervising", folder=str(self._mailbox.folder))
         try:
@@ -79,3 +82,9 @@ class Supervisor:
             self._keepers.pop(name).loop.stop()
         else:
             keeper.assign(requests)
+
+
+def _open_shm() -> None:
+    """Tenants of any UID may share it, and the kubelet creates a pod's folder for root alone."""
+    if _SHM.is_dir() and stat.S_IMODE(_SHM.stat().st_mode) == 0o755:
+        _SHM.chmod(0o1777)

@@ -1,5 +1,3 @@
-import stat
-
 from aliquot import sim
 from aliquot.claims import plan
 from aliquot.enforcement import mps_client
@@ -16,14 +14,12 @@ def edits_for(tmp_path, asked, *, shared_shm=False):
     return limits.of(prepared.claim, prepared.grants[0], request, shared_shm=shared_shm)
 
 
-def test_a_shared_dev_shm_is_open_to_every_user_and_mounted_only_on_request(tmp_path):
-    (tmp_path / "shm").mkdir(0o755)
-
+def test_a_shared_dev_shm_is_mounted_only_on_request(tmp_path):
     own, shared = edits_for(tmp_path, ask(4096)), edits_for(tmp_path, ask(4096), shared_shm=True)
 
     assert [mount["containerPath"] for mount in own["mounts"]] == ["/tmp/nvidia-mps"]
     assert [mount["containerPath"] for mount in shared["mounts"]] == ["/tmp/nvidia-mps", "/dev/shm"]
-    assert stat.S_IMODE((tmp_path / "shm").stat().st_mode) == 0o1777
+    assert shared["mounts"][1]["hostPath"] == str(tmp_path / "shm")
 
 
 def test_admin_access_has_no_hook_and_a_whole_gpu_has_no_pipe(tmp_path):

@@ -15,7 +15,7 @@ import msgspec
 import pytest
 
 from aliquot import sim
-from aliquot.enforcement import keeper, mps_v2, mps_v3, programs, services
+from aliquot.enforcement import keeper, mps_v2, mps_v3, programs, services, supervisor
 from aliquot.enforcement.daemon import Daemon
 from aliquot.enforcement.mailbox import Request
 from aliquot.enforcement.mps_client import MpsClient
@@ -206,6 +206,19 @@ def test_a_daemon_that_died_with_its_supervisor_serves_nobody(node):
     node.sim.kill_mps()
 
     eventually(lambda: not node.client.served(request))
+
+
+@pytest.mark.parametrize(("found", "left"), [(0o755, 0o1777), (0o1770, 0o1770)])
+def test_a_dev_shm_from_the_kubelet_is_opened_to_every_user(node, monkeypatch, found, left):
+    node.stop()
+    (shm := node.folder / "shm").mkdir()
+    shm.chmod(found)
+    monkeypatch.setattr(supervisor, "_SHM", shm)
+
+    node.start()
+    node.engage("a")
+
+    assert stat.S_IMODE(shm.stat().st_mode) == left
 
 
 def test_touching_the_shared_socket_restarts_nothing(node):

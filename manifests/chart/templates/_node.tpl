@@ -114,6 +114,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 {{- end -}}
 
+{{/* Tenants write here, so it is not under /run, which the host's own services need room in. */}}
 {{- define "aliquot.mpsShmDir" -}}
-{{ clean (print .Values.hostPaths.run "/shm") }}
+/dev/shm/aliquot
 {{- end -}}
