@@ -288,7 +288,7 @@ spec:
             timeoutSeconds: 10
           readinessProbe:
             httpGet: {path: /readyz, port: http}
-            periodSeconds: 5
+            periodSeconds: 10
             timeoutSeconds: 5
           resources:
             limits:

@@ -106,7 +106,7 @@ def idle(driver: Driver, seconds: int) -> Iterator[Row]:
     before, cpu, started = writes(), cpu_seconds(driver.plugin.pid), time.monotonic()
     assert before, "the API server's metrics show no write at all"
     for second in range(0, seconds, 5):
-        for path, period in (("/readyz", 5), ("/healthz", 20), ("/metrics", 30)):
+        for path, period in (("/readyz", 10), ("/healthz", 20), ("/metrics", 30)):
             if second % period == 0:
                 driver.get(path).raise_for_status()
         time.sleep(5)

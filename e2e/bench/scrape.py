@@ -4,17 +4,21 @@ A missed target makes the exit status 1.
 """
 
 import argparse
+import multiprocessing
 import re
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from http.client import HTTPConnection
 from statistics import median
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from e2e import calls
 from e2e.bench.prepare import Row
 from e2e.harness import Cluster, Driver, Namespace, builders, wait_for
+from e2e.harness.driver import HTTP_PORT
 
 PROFILE = "h100x8"
 PROCESS_MIB = 100
@@ -85,6 +89,14 @@ def span(work: Callable[..., object], *arguments: object) -> Span:
     return Span(start, time.perf_counter())
 
 
+def fetch(url: str) -> None:
+    address = urlsplit(url)
+    connection = HTTPConnection(address.netloc, timeout=10)
+    connection.request("GET", address.path)
+    assert b"aliquot_pod_memory_used_bytes" in connection.getresponse().read()
+    connection.close()
+
+
 def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     """Seconds with a scrape at their start alternate with seconds that have none."""
     plugin = calls.Caller(driver.socket())
@@ -92,9 +104,12 @@ def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     scrapes: list[Span] = []
     quiet: list[Span] = []
     scraped: list[Span] = []
-    with ThreadPoolExecutor(1) as pool:
+    url = driver.node.url(HTTP_PORT) + "/metrics"
+    # In this process, the scraper would hold up the client that times Prepare.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(span, fetch, url).result()
         for number in range(2 * rounds):
-            scrape = pool.submit(span, driver.get, "/metrics") if number % 2 else None
+            scrape = pool.submit(span, fetch, url) if number % 2 else None
             end = time.monotonic() + ROUND_SECONDS
             while time.monotonic() < end:
                 (scraped if scrape else quiet).append(span(plugin.prepare, claim))

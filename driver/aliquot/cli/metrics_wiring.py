@@ -12,6 +12,8 @@ from aliquot.usage.sample import Sample
 from aliquot.usage.sampler import Sampler
 from aliquot.watchdog import findings
 
+_SAMPLES_A_READING = 3  # Nothing acts on power or utilisation, and scrapes are rarer still.
+
 
 def attach(node: Node, sampler: Sampler) -> None:
     name = node.settings.node_name
@@ -48,8 +50,9 @@ def attach(node: Node, sampler: Sampler) -> None:
         )
 
     # Apart, so that neither a hanging GPU nor a full disk holds up the others.
-    steps = {"meter": meter.update, "readings": activity.read, "mps-restarts": restarts.count}
+    steps = {"meter": meter.update, "mps-restarts": restarts.count}
     loops = [Loop(each, step, lambda: node.config.sample_seconds) for each, step in steps.items()]
+    loops.append(Loop("readings", activity.read, lambda: _SAMPLES_A_READING * node.config.sample_seconds))
     node.loops += loops
     node.offering.listeners += [loop.wake for loop in loops]
     sampler.subscribe(note)

@@ -74,4 +74,5 @@ def run(
     )
     metrics_wiring.attach(node, watchdog_wiring.attach(node))
     health_wiring.attach(node)
+    memory.settle()
     node.run(stop)

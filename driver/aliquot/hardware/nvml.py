@@ -79,6 +79,7 @@ class Nvml:
         self._timeout = timeout
         self._library: Any = None
         self._lanes: dict[str, _Lane] = {}
+        self._handles: dict[str, tuple[int, Any]] = {}
         self._mutex = threading.Lock()
         self.session = 0
         """Counts successful opens. Handles and event sets last for one session."""
@@ -114,7 +115,17 @@ class Nvml:
 
     def on_gpu(self, gpu: Gpu, query: Callable[[Any, Any], T]) -> T:
         """Runs `query(pynvml, handle)`."""
-        return self.call(gpu.name, lambda nvml: query(nvml, _handle(nvml, gpu)))
+        return self.call(gpu.name, lambda nvml: query(nvml, self._handle(nvml, gpu)))
+
+    def _handle(self, library: Any, gpu: Gpu) -> Any:
+        """Not by UUID: that lookup asks every GPU, so it fails or hangs when any of them does."""
+        session, handle = self._handles.pop(gpu.name, (None, None))
+        if session != self.session:
+            handle = library.nvmlDeviceGetHandleByPciBusId(gpu.pci_bus_id)
+        if (found := library.nvmlDeviceGetUUID(handle)) != gpu.uuid:
+            raise NvmlFailure(f"{gpu.name} is now another card: {found}, not {gpu.uuid}", _NOT_FOUND)
+        self._handles[gpu.name] = (self.session, handle)  # Kept only while it answers for this card.
+        return handle
 
     def _run(self, lane: str, library: Any, query: Callable[[Any], T], timeout: float) -> T:
         with self._mutex:
@@ -124,11 +135,3 @@ class Nvml:
             return self._lanes[lane].run(lambda: query(library), timeout)
         except library.NVMLError as error:
             raise NvmlFailure(f"NVML failed for {lane}: {error}", error.value) from error
-
-
-def _handle(library: Any, gpu: Gpu) -> Any:
-    """Not by UUID: that lookup asks every GPU, so it fails or hangs when any of them does."""
-    handle = library.nvmlDeviceGetHandleByPciBusId(gpu.pci_bus_id)
-    if (found := library.nvmlDeviceGetUUID(handle)) != gpu.uuid:
-        raise NvmlFailure(f"{gpu.name} is now another card: {found}, not {gpu.uuid}", _NOT_FOUND)
-    return handle

@@ -56,13 +56,14 @@ class Library:
     def handle(self, pci: str, instance: int | None = None) -> Handle:
         return self._handles.setdefault((pci, instance), Handle(pci, instance))
 
-    def device(self, handle: object) -> Device:
-        """Blocks while the GPU hangs."""
+    def device(self, handle: object, seen: tuple[Machine, list[str]] | None = None) -> Device:
+        """Blocks while the GPU hangs. `seen` is the machine and its faults, if the caller just read them."""
         if not isinstance(handle, Handle):
             raise pynvml.NVMLError_InvalidArgument()
-        while f"hang.{handle.pci}" in (faults := self.faults()):
+        machine, faults = seen or (self.machine(), self.faults())
+        while f"hang.{handle.pci}" in faults:
             time.sleep(POLL_SECONDS)
-        machine = self.machine()
+            machine, faults = self.machine(), self.faults()
         gpu = next((gpu for gpu in machine.gpus if gpu.pci == handle.pci), None)
         if gpu is None or f"lost.{handle.pci}" in faults:
             raise pynvml.NVMLError_GpuIsLost()
@@ -173,21 +174,22 @@ class Nvml:
 
     def _call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         library = self._library
-        self._check_driver(name)
+        seen = library.machine(), library.faults()
+        self._check_driver(name, *seen)
         if not (arguments and isinstance(arguments[0], Handle)) and hasattr(Library, name):
             return getattr(library, name)(*arguments, **keywords)
-        device = library.device(arguments[0])
+        device = library.device(arguments[0], seen)
         if name in device.gpu.unsupported_calls:
             raise pynvml.NVMLError_NotSupported()
         if hasattr(Library, name):
             return getattr(library, name)(*arguments, **keywords)
         return getattr(device, name)(*arguments[1:], **keywords)
 
-    def _check_driver(self, name: str) -> None:
+    def _check_driver(self, name: str, machine: Machine, faults: list[str]) -> None:
         library, starting = self._library, name.startswith("nvmlInit")
         if not starting and not library.users:
             raise pynvml.NVMLError_Uninitialized()
-        if name != "nvmlShutdown" and "driver-removed" in library.faults():
+        if name != "nvmlShutdown" and "driver-removed" in faults:
             raise pynvml.NVMLError_LibraryNotFound() if starting else pynvml.NVMLError_DriverNotLoaded()
-        if name in library.machine().missing_calls:
+        if name in machine.missing_calls:
             raise pynvml.NVMLError_FunctionNotFound()
