@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import structlog
@@ -22,6 +22,7 @@ from aliquot.usage.tenants import Tenants
 log = structlog.get_logger()
 
 _PARALLEL_GPUS = 16
+_TURN_SECONDS = 0.1
 
 
 class Sampler:
@@ -56,7 +57,7 @@ class Sampler:
     def sample(self) -> Sample:
         gpus = [managed.gpu for managed in self._catalog().gpus.values()]
         listed_at = origins.ticks_now()
-        readings = list(self._readers.map(self._read, gpus))
+        readings = self._read_all(gpus)
         # In this order, a process that is still there at the end had its claim in the records.
         tenants = Tenants(self._records(), self._pods())
         pids = {each.pid for seen in readings if isinstance(seen, Occupancy) for each in seen.processes}
@@ -74,6 +75,14 @@ class Sampler:
             except Exception:
                 log.exception("a reader of usage samples failed")
         return sample
+
+    def _read_all(self, gpus: list[Gpu]) -> list[Occupancy | str]:
+        """In turn, since many busy threads would crowd out a scrape or a Prepare. A slow GPU is passed."""
+        pending = []
+        for gpu in gpus:
+            pending.append(self._readers.submit(self._read, gpu))
+            wait(pending[-1:], _TURN_SECONDS)
+        return [each.result() for each in pending]
 
     def _read(self, gpu: Gpu) -> Occupancy | str:
         since_us = int((time.time() - self._interval()) * 1e6)
