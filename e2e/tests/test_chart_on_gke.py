@@ -117,7 +117,8 @@ def test_make_gke_builds_pushes_and_installs_the_same_image(cluster, release):
     wait_placed(release, "plugin", {"dra"})
     reference = release.pods("plugin")[0]["spec"]["containers"][0]["image"]
     assert reference.startswith("registry.test/aliquot:")
-    assert said.startswith(f"build --file Containerfile --tag {reference} .\npush {reference}\n")
+    build = f"build --platform linux/amd64 --file Containerfile --tag {reference} ."
+    assert said.startswith(f"{build}\npush {reference}\n")
 
 
 def test_the_quota_is_what_lets_the_pods_exist_and_gkes_values_avoid_its_device_plugin(cluster, release):

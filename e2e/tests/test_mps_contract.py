@@ -46,6 +46,8 @@ class Mps:
         with self.log.open("w") as log:
             process = subprocess.Popen(
                 [self.program, *mps_v2.daemon_arguments(multi_user=multi_user)],
+                # The daemon stops a server with SIGINT, which a run in the background inherits as ignored.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 env={**self.env, "CUDA_MPS_PIPE_DIRECTORY": str(self.pipe)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
