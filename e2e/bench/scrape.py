@@ -146,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=20)
     parser.add_argument("--processes", type=int, default=50, help="in each pod")
-    parser.add_argument("--rounds", type=int, default=20, help="scrapes to time")
+    parser.add_argument("--rounds", type=int, default=60, help="scrapes to time")
     options = parser.parse_args()
     with Cluster.start() as cluster:
         driver, ns = Driver(cluster).use(PROFILE), Namespace(cluster)
