@@ -39,9 +39,10 @@ class Access(NamedTuple):
 def find(kubeconfig: str | None, context: str | None) -> Access:
     """Uses the given kubeconfig, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
     kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")
-    if not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
+    # A context names a cluster, which may not be the pod's own.
+    if not kubeconfig and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
         return in_pod(SERVICE_ACCOUNT)
-    return _from_kubeconfig(kubeconfig, context)
+    return _from_kubeconfig(kubeconfig or "~/.kube/config", context)
 
 
 def in_pod(account: Path) -> Access:
@@ -74,21 +75,29 @@ class _Token:
         return {"Authorization": f"Bearer {self._text}"}
 
 
-def _from_kubeconfig(kubeconfig: str | None, context: str | None) -> Access:
+def _from_kubeconfig(paths: str, context: str | None) -> Access:
     from kubernetes import client, config
     from kubernetes.client import rest
 
     settings: Any = client.Configuration()
     try:
-        config.load_kube_config(kubeconfig, context, settings)
-        contexts, current = config.list_kube_config_contexts(kubeconfig)
+        documents = config.kube_config.KubeConfigMerger(paths).config_files.values()
+        # kubectl takes the first file's current context. Left to itself, this library takes the last one's.
+        context = context or next(filter(None, (each.get("current-context") for each in documents)), None)
+        if documents and not context:
+            raise AliquotError(f"{paths} has no current context; name one with --context")
+        config.load_kube_config(paths, context, settings)
     except (config.ConfigException, OSError, yaml.YAMLError) as error:
         raise AliquotError(f"no access to a cluster ({error}); set KUBECONFIG, or run in a pod") from error
+    except (TypeError, AttributeError, UnicodeDecodeError) as error:
+        raise AliquotError(f"no access to a cluster ({paths} is no kubeconfig); check the path") from error
     settings.connection_pool_maxsize, settings.socket_options = _CONNECTIONS, _SOCKET_OPTIONS
-    chosen = next((entry for entry in contexts if entry["name"] == context), current)
+    chosen = next(
+        entry for each in documents for entry in each.get("contexts") or () if entry["name"] == context
+    )
     return Access(
         settings.host,
         rest.RESTClientObject(settings).pool_manager,
         lambda: {auth["key"]: auth["value"] for auth in settings.auth_settings().values() if auth["value"]},
-        chosen["context"].get("namespace", "default"),
+        chosen["context"].get("namespace") or "default",
     )

@@ -1,7 +1,9 @@
+import os
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from aliquot.kube import access
 from aliquot.model.errors import AliquotError
@@ -39,3 +41,56 @@ def test_the_plugin_does_not_load_the_kubernetes_client_unless_it_has_a_kubeconf
     check = "import sys, aliquot.cli.plugin; sys.exit('kubernetes' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def kubeconfig(folder, name, *, current=True):
+    """A file with one cluster, context and namespace, all of that name."""
+    content = {
+        "clusters": [{"name": name, "cluster": {"server": f"https://{name}.invalid"}}],
+        "contexts": [{"name": name, "context": {"cluster": name, "namespace": name}}],
+        "current-context": name if current else "",
+    }
+    (folder / name).write_text(yaml.safe_dump(content))
+    return str(folder / name)
+
+
+def reached(*flags):
+    found = access.find(*flags)
+    return found.host, found.namespace
+
+
+def test_of_several_kubeconfigs_the_first_to_name_a_context_wins_as_in_kubectl(tmp_path, monkeypatch):
+    paths = [kubeconfig(tmp_path, name, current=name != "unset") for name in ("unset", "test", "prod")]
+    monkeypatch.setenv("KUBECONFIG", os.pathsep.join([str(tmp_path / "absent"), *paths]))
+
+    assert reached(None, None) == ("https://test.invalid", "test")
+    assert reached(None, "prod") == ("https://prod.invalid", "prod")
+
+
+def test_a_context_can_be_named_where_none_is_current(tmp_path):
+    path = kubeconfig(tmp_path, "test", current=False)
+
+    assert reached(path, "test") == ("https://test.invalid", "test")
+    with pytest.raises(AliquotError, match=r"no current context.*--context"):
+        reached(path, None)
+
+
+def test_a_named_context_is_not_passed_over_for_the_pods_own_cluster(account, monkeypatch):
+    monkeypatch.setattr(access, "SERVICE_ACCOUNT", account)
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("HOME", str(account))
+    (account / ".kube").mkdir()
+    kubeconfig(account / ".kube", "config")
+
+    assert reached(None, None) == ("https://[fd00::1]:6443", "default")
+    assert reached(None, "config") == ("https://config.invalid", "config")
+    with pytest.raises(AliquotError, match="staging"):
+        reached(None, "staging")
+
+
+@pytest.mark.parametrize("content", [b"a token\n", b"- a list\n", b"\xff\xfe", b""])
+def test_a_file_that_is_no_kubeconfig_is_named(tmp_path, content):
+    (tmp_path / "other").write_bytes(content)
+
+    with pytest.raises(AliquotError, match=r"no access to a cluster .*other"):
+        reached(str(tmp_path / "other"), None)
