@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,6 +22,7 @@ from aliquot.publish import catalog, layout, slices
 from aliquot.publish.features import Features
 from e2e.harness import REPOSITORY, Cluster, builders, wait_for
 from e2e.harness.api import Api, Object
+from e2e.harness.verdicts import decided
 
 ALPHA_1_34 = Features((1, 34, 3), consumable_capacity=True, taints=True)
 DEFAULTS = NodeConfig()
@@ -113,18 +113,6 @@ def booked_mib(claims: Iterable[Object]) -> Counter[tuple[str, str]]:
     for result in (result for each in claims for result in results(each)):
         booked[result["pool"], result["device"]] += quantity.to_mib(result["consumedCapacity"]["memory"])
     return booked
-
-
-def refusal(of_pod: Object) -> str:
-    """What the scheduler said when it last turned the pod down."""
-    conditions = of_pod["status"].get("conditions", [])
-    return next((each.get("message", "") for each in conditions if each["type"] == "PodScheduled"), "")
-
-
-def decided(of_pod: Object) -> bool:
-    """Not while the scheduler has yet to hear of the pod's claim."""
-    said = refusal(of_pod)
-    return "nodeName" in of_pod["spec"] or (bool(said) and not re.search("not found|could not find", said))
 
 
 def try_pod(api: Api, manifest: Object, namespace: str) -> Object:

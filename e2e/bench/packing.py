@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from e2e import fleet
-from e2e.harness import REPOSITORY, Cluster, Namespace, wait_for
+from e2e.harness import REPOSITORY, Cluster, Namespace, verdicts, wait_for
 from e2e.harness.api import Object
 
 PROFILE = "h100x8"
@@ -100,14 +100,14 @@ def schedule(cluster: Cluster, setup: Setup, drawn: list[Task], nodes: int, burs
         requests = {"cpu": f"{task.cpu_milli}m", "memory": f"{task.memory_mib}Mi"}
         pod = fleet.pod(name, name, requests=requests, nodeSelector=pool, schedulerName=setup.scheduler)
         if burst:
-            ns.create(pod)
+            cluster.api.create(pod, ns.name)
         else:
             fleet.try_pod(cluster.api, pod, ns.name)
 
     def settled() -> bool:
-        return all(map(fleet.decided, cluster.api.list("Pod", ns.name, fields="spec.nodeName=")))
+        return all(map(verdicts.decided, cluster.api.list("Pod", ns.name, fields="spec.nodeName=")))
 
-    wait_for(lambda: fleet.decided(ns.get("Pod", name)), "the scheduler to reach the last pod", 600)
+    wait_for(lambda: verdicts.decided(ns.get("Pod", name)), "the scheduler to reach the last pod", 600)
     wait_for(settled, "every pod to be bound or turned down", 600)
     outcome = served(tasks, cluster.api.list("ResourceClaim", ns.name), gpu_mib)
     cluster.api.delete("Pod", namespace=ns.name, fieldSelector="spec.nodeName=")

@@ -117,7 +117,8 @@ def populate(cluster: Cluster, nodes: int) -> Namespace:
         cluster.components[name].kill()
     ns.api.delete("Node", MODEL_NODE)
     for name, size in WAITING.items():
-        ns.create(fleet.claim(name, **size), fleet.pod(name, name, requests={"cpu": "32"}))
+        ns.create(fleet.claim(name, **size))
+        ns.api.create(fleet.pod(name, name, requests={"cpu": "32"}), ns.name)
     for app in range(0, APPS, 2):
         spec = {"selector": {"matchLabels": {"app": f"app-{app}"}}, "maxUnavailable": 1}
         budget = {

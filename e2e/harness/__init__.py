@@ -1,6 +1,6 @@
 """A real Kubernetes cluster in private namespaces, and the means to run Aliquot and pods on it."""
 
-from e2e.harness import builders, tools
+from e2e.harness import builders, tools, verdicts
 from e2e.harness.api import Api, ApiError
 from e2e.harness.builders import DRIVER
 from e2e.harness.cluster import REPOSITORY, Cluster
@@ -36,5 +36,6 @@ __all__ = [
     "UnsupportedHostError",
     "builders",
     "tools",
+    "verdicts",
     "wait_for",
 ]

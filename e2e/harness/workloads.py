@@ -12,6 +12,7 @@ from e2e.harness.api import Object
 from e2e.harness.cluster import REPOSITORY, Cluster
 from e2e.harness.errors import HarnessError
 from e2e.harness.node import checked
+from e2e.harness.verdicts import decided
 from e2e.harness.waiting import TIMEOUT, wait_for
 
 EXAMPLES = REPOSITORY / "manifests/examples"
@@ -36,17 +37,25 @@ class Namespace:
         self.api.patch("Namespace", self.name, {"metadata": {"labels": dict(labels)}})
 
     def create(self, *manifests: Object) -> list[Object]:
-        """Create objects here. On Kubernetes 1.32, claims and templates are converted."""
+        """Create objects here. On Kubernetes 1.32, claims and templates are converted.
+
+        Each pod is bound or turned down before the next object is made. The scheduler miscounts the
+        claims of pods that come together, both ways, so their places would be left to chance.
+        """
         created = []
         for manifest in manifests:
             too_new = manifest["apiVersion"] == "resource.k8s.io/v1" != self.cluster.flavour.resource_api
             sent = builders.for_v1beta1(manifest) if too_new else manifest
             created.append(self.api.create(sent, self.name))
+            if manifest["kind"] == "Pod":
+                self.wait_decided(manifest["metadata"]["name"])
         return created
 
     def apply(self, path: Path) -> None:
-        """`kubectl apply` a file or a folder, unchanged."""
-        self.cluster.kubectl("apply", "--namespace", self.name, "--filename", path)
+        """`kubectl apply` a file, unchanged, and wait for the scheduler's verdict on its bare pods."""
+        made = self.cluster.kubectl("apply", "--namespace", self.name, "--filename", path, "--output=name")
+        for pod in re.findall("^pod/(.+)", made, re.MULTILINE):
+            self.wait_decided(pod)
 
     def get(self, kind: str, name: str) -> Object:
         """Read an object."""
@@ -67,7 +76,7 @@ class Namespace:
         config: Mapping[str, Any] | None = None,
         **spec: Any,
     ) -> str:
-        """Create a claim and a pod of one name, and do not wait. No `memory` means a whole GPU."""
+        """Create a claim and a pod of one name, which need not start. No `memory` means a whole GPU."""
         request = builders.request(memory, cel=cel, device_class=device_class)
         entries = [builders.gpu_config(**config)] if config else []
         self.create(builders.claim(name, request, config=entries), builders.pod(name, name, **spec))
@@ -89,6 +98,10 @@ class Namespace:
         pods = self.pods(labels)
         self.wait_running(*pods)
         return pods
+
+    def wait_decided(self, pod: str) -> None:
+        """Wait until the scheduler has bound the pod or turned it down."""
+        wait_for(lambda: decided(self.get("Pod", pod)), f"a verdict on {pod}", explain=self.describe)
 
     def wait_scheduled(self, pod: str) -> str:
         """Wait until the pod is bound, and return its node."""

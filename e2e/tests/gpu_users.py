@@ -53,7 +53,6 @@ def limit(ns, pod, script="", container="", device=0):
 
 
 def launch(ns, name, memory, gpu, *, uid=0, env=None, **config):
-    """One at a time, since the scheduler can oversell a GPU to pods that come together."""
     container = builders.container("main", name, env=env)
     spec = {"containers": [container], "securityContext": {"runAsUser": uid}}
     return ns.wait_scheduled(ns.launch(name, memory, cel=builders.on_gpu(gpu), config=config, **spec))

@@ -223,12 +223,7 @@ def test_a_plugin_reports_on_its_own_claims_and_can_change_no_allocation(cluster
 def wakes(ns, name, request):
     """The autoscaler runs the scheduler's own allocator on its prediction."""
     ns.create(builders.claim(name, request), builders.pod(name, name, tolerations=[{"operator": "Exists"}]))
-
-    def verdict():
-        conditions = ns.get("Pod", name)["status"].get("conditions", ())
-        return next((each for each in conditions if each["type"] == "PodScheduled"), None)
-
-    return wait_for(verdict, f"a verdict on {name}")["status"] == "True"
+    return "nodeName" in ns.get("Pod", name)["spec"]
 
 
 def test_which_claims_match_the_autoscalers_prediction_of_an_empty_pool(cluster, release, ns, new_namespace):

@@ -6,7 +6,7 @@ import json
 import pytest
 import requests
 
-from e2e.harness import NODE_NAME, builders, wait_for
+from e2e.harness import NODE_NAME, builders, verdicts, wait_for
 
 
 @pytest.mark.parametrize("flavour", ["default", "gates-off", "1.32"])
@@ -28,3 +28,13 @@ def test_a_pod_runs_serves_and_has_a_token_bound_to_its_node(cluster, ns, flavou
     assert f'User "system:serviceaccount:{ns.name}:default" cannot list' in refused.stderr
     assert ns.exec("web", "sh", "-c", reaches_api, check=False).returncode == 0
     assert ns.exec("web", "sh", "-c", "exit 3", check=False).returncode == 3
+
+
+@pytest.mark.gpus("l4x2")
+def test_no_pod_is_made_while_the_scheduler_is_busy_with_another(ns):
+    ns.create(builders.template(builders.claim("whole")))
+    ns.create(*(builders.pod(name, templates=["whole"]) for name in "abc"))
+
+    pods = ns.api.list("Pod", ns.name)
+    assert [pod["spec"].get("nodeName") for pod in pods] == [NODE_NAME, NODE_NAME, None]
+    assert "cannot allocate all claims" in verdicts.refusal(pods[2])

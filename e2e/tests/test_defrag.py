@@ -12,7 +12,7 @@ from aliquot.model.errors import AliquotError
 from aliquot.placement import defrag, hold
 from aliquot.placement.reader import Reader
 from e2e import fleet
-from e2e.harness import REPOSITORY, builders, wait_for
+from e2e.harness import REPOSITORY, builders, verdicts, wait_for
 
 pytestmark = [pytest.mark.flavour("control-plane"), pytest.mark.usefixtures("stage")]
 
@@ -43,7 +43,7 @@ def replica(ns, name, mib=None, **spec):
 def waiting(ns, name="big", **size):
     """Returns once the scheduler has turned the pod down: until then, --apply refuses."""
     ns.create(fleet.claim(name, **size))
-    assert "cannot allocate" in fleet.refusal(fleet.try_pod(ns.api, fleet.pod(name, name), ns.name))
+    assert "cannot allocate" in verdicts.refusal(fleet.try_pod(ns.api, fleet.pod(name, name), ns.name))
     return f"{ns.name}/{name}"
 
 
@@ -159,12 +159,12 @@ def test_room_that_comes_free_in_parts_is_kept_from_a_quick_replacement(api, ns)
 
     def tried():
         pods = ns.api.list("Pod", ns.name, labels="app=quick")
-        return [each for each in pods if each["metadata"]["name"] != quick and fleet.decided(each)]
+        return [each for each in pods if each["metadata"]["name"] != quick and verdicts.decided(each)]
 
     def once_both_are_evicted(news):
         if news == f"evicted {ns.name}/{slow}":
             [replacement] = wait_for(tried, "the scheduler to try the replacement")
-            assert "untolerated taint" in fleet.refusal(replacement)
+            assert "untolerated taint" in verdicts.refusal(replacement)
             ns.delete_pods(slow)
 
     assert [each.name for each in plan.evictions] == [quick, slow]
@@ -177,10 +177,10 @@ def test_it_refuses_a_pod_that_waits_for_a_scheduler_or_a_volume(cluster, ns):
     volume_claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}}
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     ns.create(volume_claim | {"spec": disk}, fleet.claim("unseen"), fleet.claim("diskless"))
-    ns.create(fleet.pod("unseen", "unseen", schedulerName="nonesuch"))
-    ns.create(fleet.pod("diskless", "diskless", volumes=volumes))
-    # Not `try_pod`: the scheduler ends this verdict with "not found", which that takes for no verdict.
-    wait_for(lambda: "unbound" in fleet.refusal(ns.get("Pod", "diskless")), "the scheduler's verdict")
+    ns.api.create(fleet.pod("unseen", "unseen", schedulerName="nonesuch"), ns.name)
+    ns.api.create(fleet.pod("diskless", "diskless", volumes=volumes), ns.name)
+    # The scheduler ends this verdict with "not found", which `decided` takes for no verdict.
+    wait_for(lambda: "unbound" in verdicts.refusal(ns.get("Pod", "diskless")), "the scheduler's verdict")
 
     for name, reason in (("unseen", "nonesuch has not tried"), ("diskless", "waits for a volume")):
         refused = cluster.run("aliquot", "defrag", f"{ns.name}/{name}", "--apply", check=False)

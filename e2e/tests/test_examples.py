@@ -13,7 +13,6 @@ on_l4s = pytest.mark.gpus("l4x2@580")
 
 
 def schedule(ns, *examples):
-    """One at a time: in a burst, the scheduler of 1.34.3 can give one GPU to two claims."""
     for name in examples:
         ns.apply(EXAMPLES / f"{name}.yaml")
         ns.wait_scheduled(name)

@@ -87,7 +87,7 @@ def wait_for_webhook(cluster, ns):
 
 
 def schedule(ns, example):
-    """One example at a time, as this scheduler can oversell a GPU in a burst. Gives its pods."""
+    """Gives the example's pods once all are bound, those that controllers make included."""
     before, documents = set(ns.pods()), chart.objects((EXAMPLES / example).read_text())
     workloads = (each for each in documents if each["kind"] in ("Pod", "Job", "Deployment"))
     count = len(before) + sum(each["spec"].get("replicas", 1) for each in workloads)

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from e2e import fleet
-from e2e.harness import EXAMPLES, REPOSITORY, builders, wait_for
+from e2e.harness import EXAMPLES, REPOSITORY, builders, verdicts, wait_for
 
 pytestmark = [pytest.mark.flavour("control-plane"), pytest.mark.usefixtures("stage")]
 
@@ -67,7 +67,7 @@ def test_churn_allocates_only_listed_partitions_and_no_attempt_times_out(cluster
             held = fleet.held_gpus(ns.api, name, ns.name, profiles[node])
             assert held in partitions(profiles[node], size or 1)
         else:
-            assert fleet.refusal(pod).startswith("0/3 nodes are available: 3 cannot allocate all claims.")
+            assert verdicts.refusal(pod).startswith("0/3 nodes are available: 3 cannot allocate all claims.")
             refused.add(size)
             fleet.remove_pods(ns.api, ns.name, name)
         # Now and then a node drains, or a 16 would never fit again.
@@ -112,7 +112,7 @@ def test_a_reserved_partition_outlasts_its_jobs_and_the_loss_of_a_holder(ns):
     wait_for(lambda: len(now := holders()) == 2 and not {job, first} & set(now), "a new holder")
     ns.create(fleet.claim("intruder", mib=1024))
 
-    assert "cannot allocate" in fleet.refusal(
+    assert "cannot allocate" in verdicts.refusal(
         fleet.try_pod(ns.api, fleet.pod("intruder", "intruder"), ns.name)
     )
     assert ns.allocation("reserved") == shares

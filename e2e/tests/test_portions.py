@@ -83,7 +83,8 @@ def test_three_thirds_fit_and_a_portion_shares_a_gpu_with_a_size(mixed, ns):
 
 def test_a_deployment_with_only_kais_annotations_runs_with_each_containers_share(mixed, cluster, driver, ns):
     with Webhook(cluster) as webhook:
-        webhook.opt_in(ns).apply(EXAMPLES / "kai")
+        webhook.opt_in(ns).apply(EXAMPLES / "kai/half-gpu.yaml")
+        ns.apply(EXAMPLES / "kai/per-container.yaml")
         [pod] = ns.wait_replicas("app=per-container", 1)
         ns.wait_running("half-gpu")
 

@@ -13,7 +13,7 @@ from aliquot.placement import why
 from aliquot.placement.objects import Pod
 from aliquot.placement.reader import Reader
 from e2e import fleet
-from e2e.harness import DRIVER, builders
+from e2e.harness import DRIVER, builders, verdicts
 
 pytestmark = [pytest.mark.flavour("control-plane"), pytest.mark.usefixtures("stage")]
 
@@ -97,7 +97,7 @@ def test_why_agrees_with_the_scheduler_in_200_random_states(cluster, ns):
     )
     fleet.add_node(api, fleet.node("e", unschedulable=True), "t4x1")
     fleet.add_node(api, fleet.node("f"), "a100-mig")
-    chance, running, states, verdicts = random.Random(1), [], Counter(), Counter()
+    chance, running, states, of_nodes = random.Random(1), [], Counter(), Counter()
 
     for step in range(200):
         name = f"job-{step}"
@@ -115,17 +115,17 @@ def test_why_agrees_with_the_scheduler_in_200_random_states(cluster, ns):
             assert node in [each.name for each in answer.nodes if each.verdict == "fits"], story
             running.append(name)
         else:
-            assert "nodes are available" in fleet.refusal(pod), story
+            assert "nodes are available" in verdicts.refusal(pod), story
             fleet.remove_pods(api, ns.name, name)
         if len(running) > 14:
             chance.shuffle(running)
             fleet.remove_pods(api, ns.name, *running[9:])
             del running[9:]
         states[answer.state] += 1
-        verdicts.update(each.verdict for each in answer.nodes)
+        of_nodes.update(each.verdict for each in answer.nodes)
 
     assert min(states["fits"], states["waiting"]) >= 50, states
-    assert set(verdicts) == {"fits", "fragmented", "unhealthy", "full", "unusable", "no-match"}
+    assert set(of_nodes) == {"fits", "fragmented", "unhealthy", "full", "unusable", "no-match"}
 
 
 def test_the_commands_show_a_fragmented_node(cluster, ns):
@@ -181,7 +181,7 @@ def test_an_extended_resource_counts_as_a_claim(cluster, ns, device_class):
     main = builders.container(resources={"limits": {"example.com/gpu": "1"}})
     ns.create(fleet.pod("first", containers=[main]))
     ns.wait_scheduled("first")
-    assert fleet.refusal(fleet.try_pod(ns.api, fleet.pod("second", containers=[main]), ns.name))
+    assert verdicts.refusal(fleet.try_pod(ns.api, fleet.pod("second", containers=[main]), ns.name))
 
     [node] = json.loads(cluster.run("aliquot", "why", f"{ns.name}/second", "-o", "json").stdout)["nodes"]
 
