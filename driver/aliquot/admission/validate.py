@@ -1,7 +1,7 @@
 """Checks claims, templates and classes for what would otherwise show only as a stuck pod.
 
-Config goes through `model.claim_config`, as it does in Prepare. Selectors are not evaluated: their text is
-searched for the attributes that they name.
+Config goes through `model.claim_config` and `model.refusals`, as it does in Prepare. Selectors are not
+evaluated: their text is searched for the attributes that they name.
 """
 
 import re
@@ -10,10 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from aliquot.admission.review import Request, Verdict
-from aliquot.claims import plan
 from aliquot.kube import resources
 from aliquot.kube.client import Json
-from aliquot.model import claim_config, fields, names, template
+from aliquot.model import claim_config, fields, names, refusals, template
 from aliquot.model.claim_config import ComputeMode, GpuConfig
 from aliquot.model.device import DeviceType
 from aliquot.model.errors import AliquotError
@@ -23,7 +22,6 @@ from aliquot.model.template import Cluster
 KINDS = ("ResourceClaim", "ResourceClaimTemplate", "DeviceClass")
 
 _SIZED_CLASSES = (names.FRACTION_CLASS, names.SM_SHARING_CLASS)
-_CLASSES = (names.GPU_CLASS, names.MIG_CLASS, *_SIZED_CLASSES)
 # On a node that is one GPU short, the scheduler tries every order of the others: 7! is slow, and 8! a stall.
 _SLOW_COUNT = 8
 _AT_LEAST = re.compile(r"""\.memory\.compareTo\(quantity\(["']([^"']{1,40})["']\)\)\s*>=\s*0""")
@@ -123,7 +121,7 @@ def _wanted(spec: Json, path: str, driver_name: str, classes: Mapping[str, Json]
             options = [(request["name"], f"{at}.exactly" if nested else at, request["exactly"])]
         for name, where, body in options:
             found = classes.get(body["deviceClassName"])
-            if body["deviceClassName"] in _CLASSES if found is None else _selects(found, driver_name):
+            if body["deviceClassName"] in names.CLASSES if found is None else _selects(found, driver_name):
                 yield _Wanted(name, where, body, found or {})
 
 
@@ -236,16 +234,16 @@ def _check_config(
         config = claim_config.merge([config for _, config in in_class], from_claim)
         limit = config.limit_mib(share)
         if class_name == names.MIG_CLASS:
-            plan.check_mig_config(config, limit)  # The instance's size is not known, so any limit may be it.
+            # The instance's size is not known, so any limit may be it.
+            refusals.check_mig_config(config, limit)
     except AliquotError as error:
         raise AliquotError(f"the GpuConfig of {wanted.path}: {error}") from None
+    count = wanted.body.get("count", 1)
+    try:
+        refusals.check_one_pipe(count, config.compute_mode)
+    except AliquotError as error:
+        raise AliquotError(f"{wanted.path}.count: {error}") from None
     concurrent = config.compute_mode is ComputeMode.SM_SHARING
-    several = wanted.body.get("count", 1) > 1
-    if concurrent and several:
-        raise AliquotError(
-            f"{wanted.path}.count: a container can have only one sm-sharing share; use 1, "
-            "and a request for each container"
-        )
     # What Prepare refuses on some nodes, with the attribute that tells those from the others.
     for feature, used, attribute, test in (
         ("memoryLimit above the share", _is_share(wanted) and limit > share > 0, "burst", ""),
@@ -256,7 +254,7 @@ def _check_config(
             "enforcement",
             ' == "mps"',
         ),
-        ("a count of shares", several and _is_share(wanted), "enforcement", ' == "kernel"'),
+        ("a count of shares", count > 1 and _is_share(wanted), "enforcement", ' == "kernel"'),
     ):
         if used and wanted.device_class and attribute not in wanted.selectors:
             yield (

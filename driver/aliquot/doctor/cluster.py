@@ -19,7 +19,6 @@ from aliquot.publish.features import Features
 Evaluate = Callable[[str, Json, Json], bool | str]
 """From a CEL selector, the spec of a slice and one of its devices: the result, or the error."""
 
-_CLASSES = (names.GPU_CLASS, names.FRACTION_CLASS, names.SM_SHARING_CLASS, names.MIG_CLASS)
 _GPU_NODE_LABEL = "nvidia.com/gpu.present"
 _IN_THE_POD = "run doctor in the plugin's pod there"
 _EVERYWHERE = "on the API server, scheduler, controller manager and kubelets"
@@ -162,7 +161,7 @@ def _classes(cluster: Cluster, evaluate: Evaluate) -> list[Finding]:
         item["metadata"]["name"]: item for item in cluster.api.items(cluster.group.path("deviceclasses"))
     }
     found = []
-    if missing := [name for name in _CLASSES if name not in classes]:
+    if missing := [name for name in names.CLASSES if name not in classes]:
         remedy = "install the chart with deviceClasses.enabled, or `kubectl apply -f deviceclasses/`"
         found.append(problem(f"missing: {', '.join(missing)}", remedy))
     placeholders = list(_placeholders(cluster))

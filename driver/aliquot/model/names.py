@@ -6,6 +6,7 @@ GPU_CLASS = "gpu.aliquot.dev"
 FRACTION_CLASS = "fraction.aliquot.dev"
 SM_SHARING_CLASS = "sm-sharing.aliquot.dev"
 MIG_CLASS = "mig.aliquot.dev"
+CLASSES = (GPU_CLASS, FRACTION_CLASS, SM_SHARING_CLASS, MIG_CLASS)
 
 UNHEALTHY_TAINT = "aliquot.dev/unhealthy"
 PLACEHOLDER_TAINT = "aliquot.dev/placeholder"

@@ -112,7 +112,7 @@ def test_a_bad_config_is_refused_in_the_words_of_prepare(parameters):
         (
             claim("c", request("4Gi", device_class="sm-sharing.aliquot.dev", count=2), constraints=APART),
             DYNAMIC,
-            "only one sm-sharing share; use 1",
+            "exactly.count: .*2 shares under MPS, .*only one MPS pipe; use count: 1",
         ),
         (
             claim("c", request(device_class="mig.aliquot.dev"), config=[gpu_config(computePercent=50)]),
