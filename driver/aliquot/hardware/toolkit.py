@@ -1,9 +1,11 @@
 """What a container needs to use a GPU, as `nvidia-ctk cdi generate` lists it."""
 
+import contextlib
 import os
 import re
 import shutil
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ Edits = dict[str, list[Any]]
 MPS_CONTAINER_PIPE = "/tmp/nvidia-mps"
 _TIMEOUT_SECONDS = 15
 _HOOK = "nvidia-cdi-hook"
+_NO_DEVICE = "none"
 _EDIT_KINDS = ("env", "deviceNodes", "mounts", "hooks", "additionalGids")
 _OPERATOR_TOOLKIT = "/usr/local/nvidia/toolkit"
 
@@ -93,24 +96,33 @@ class Toolkit:
             raise AliquotError(f"/dev/nvidia-uvm is missing; run `nvidia-modprobe -u -c 0` ({cause})")
 
     def _generate(self, gpus: list[Gpu]) -> None:
-        arguments = ["cdi", "generate", "--mode=nvml", "--format=json", "--device-name-strategy=uuid"]
-        arguments.append(f"--nvidia-cdi-hook-path={self._hook}")
         try:
-            output = self._ctk(*arguments)
-        except CommandFailed:
-            # One lost GPU fails the whole run, so name the others.
-            uuids = [item.uuid for gpu in gpus for item in (gpu.mig_instances if gpu.mig_enabled else (gpu,))]
-            output = self._ctk(*arguments, *(f"--device-id={uuid}" for uuid in uuids))
-        try:
-            spec = msgspec.json.decode(output)
-            self._common = self._adapt(spec["containerEdits"])
-            self._by_uuid = {
-                device["name"]: self._adapt(device["containerEdits"]) for device in spec["devices"]
-            }
+            spec = msgspec.json.decode(self._print_spec(gpus))
+            common = self._adapt(spec["containerEdits"])
+            listed = {device["name"]: self._adapt(device["containerEdits"]) for device in spec["devices"]}
         except (msgspec.DecodeError, KeyError, TypeError) as error:
             raise AliquotError(
                 "nvidia-ctk did not print a CDI spec in JSON; use release 1.17 or later"
             ) from error
+        if _NO_DEVICE in listed:
+            # Enough for CUDA. Only graphics needs the nodes under /dev/dri, which are then left out.
+            listed = {gpu.uuid: {"deviceNodes": [self._node(gpu)]} for gpu in gpus}
+        self._common, self._by_uuid = common, listed
+
+    def _print_spec(self, gpus: list[Gpu]) -> str:
+        """One lost GPU fails a run over all, and can fail the lookup of the others, which is by UUID."""
+        options = ("--mode=nvml", "--format=json", "--device-name-strategy=uuid")
+        generate = partial(self._ctk, "cdi", "generate", *options, f"--nvidia-cdi-hook-path={self._hook}")
+        with contextlib.suppress(CommandFailed):
+            return generate()
+        uuids = [item.uuid for gpu in gpus for item in (gpu.mig_instances if gpu.mig_enabled else (gpu,))]
+        try:
+            return generate(*(f"--device-id={uuid}" for uuid in uuids))
+        except CommandFailed:
+            # An older release does not know this ID, and its complaint would hide the cause.
+            with contextlib.suppress(CommandFailed):
+                return generate(f"--device-id={_NO_DEVICE}")
+            raise
 
     def _adapt(self, generated: Edits) -> Edits:
         """Gives host paths, and drops whatever would let a pod reach MPS or set its own limit."""
@@ -128,13 +140,16 @@ class Toolkit:
                 entry["hostPath"] = str(self._host.driver.on_host(Path(entry["hostPath"])))
         return {kind: entries for kind, entries in edits.items() if entries}
 
+    def _node(self, gpu: Gpu) -> dict[str, Any]:
+        driver, path = self._host.driver, f"dev/nvidia{gpu.minor}"
+        return {"path": f"/{path}", "hostPath": str(driver.on_host(driver.dev_root / path))}
+
     def _mig_nodes(self, gpu: Gpu, mig: MigInstance) -> list[dict[str, Any]]:
         """Given by number, since the capability nodes need not exist on the host."""
         proc = self._host.driver_proc_root
         instance = proc / f"driver/nvidia/capabilities/gpu{gpu.minor}/mig/gi{mig.gpu_instance}"
         major = _number(proc / "devices", r"(\d+) nvidia-caps$")
-        parent = self._host.driver.on_host(self._host.driver.dev_root / f"dev/nvidia{gpu.minor}")
-        nodes: list[dict[str, Any]] = [{"path": f"/dev/nvidia{gpu.minor}", "hostPath": str(parent)}]
+        nodes = [self._node(gpu)]
         for folder in (instance, instance / f"ci{mig.compute_instance}"):
             minor = _number(folder / "access", r"DeviceFileMinor: (\d+)")
             path = f"/dev/nvidia-caps/nvidia-cap{minor}"

@@ -47,9 +47,16 @@ def test_a_lost_gpu_does_not_keep_edits_from_the_other(machine):
     node.sim.lose(0)
     tools, inventory = toolkit(node), node.scan()
 
-    assert tools.edits(inventory, well, None)[1]["deviceNodes"][0]["path"] == f"/dev/nvidia{well.minor}"
+    common, own = tools.edits(inventory, well, None)
     with pytest.raises(AliquotError, match=f"lists no device for {lost.name}"):
         tools.edits(inventory, lost, None)
+
+    node.sim.recover()
+    tools.refresh(inventory := node.scan())
+    usual_common, usual = tools.edits(inventory, well, None)
+    assert common == usual_common
+    assert own["deviceNodes"] == [{key: usual["deviceNodes"][0][key] for key in ("path", "hostPath")}]
+    assert tools.edits(inventory, lost, None)[1]["deviceNodes"][0]["path"] == f"/dev/nvidia{lost.minor}"
 
 
 def test_a_missing_toolkit_is_named_with_the_flag(machine):

@@ -42,12 +42,16 @@ def test_the_spec_has_the_real_one_s_traps(bench, driver, hooks):
     assert all(Path(path).exists() for path in mounts.values())
 
 
-def test_one_lost_gpu_fails_the_run_unless_the_others_are_named(bench):
+def test_one_lost_gpu_fails_every_run_that_lists_a_gpu(bench):
     node = bench()
+    usual = generate(node, "--device-id=1")
+    assert [device["name"] for device in usual["devices"]] == ["1", node.uuid(1), "all"]
+
     node.sim.lose(0)
 
     assert "GPU is lost" in generate(node)
-    assert [d["name"] for d in generate(node, "--device-id=1")["devices"]] == ["1", node.uuid(1), "all"]
+    assert "GPU is lost" in generate(node, f"--device-id={node.uuid(1)}")
+    assert generate(node, "--device-id=none")["containerEdits"] == usual["containerEdits"]
 
 
 def test_transform_moves_host_paths(bench):

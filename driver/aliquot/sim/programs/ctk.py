@@ -138,8 +138,11 @@ class Generator:
 
     def _choose(self) -> list[tuple[dict[str, str], Edits]]:
         wanted = set(self.options.device_id) - {"all"}
+        if "none" in wanted:
+            return [(dict.fromkeys(self.strategies, "none"), {"env": ["NVCT_EMPTY_DEVICE="]})]
         chosen, known = [], set()
         for card in sorted(self.state.cards(), key=lambda card: card.index):
+            self._reach(card)  # Even one that is not wanted: the others are looked up by UUID.
             instances = [row for row in self.state.instances() if row[0] == card.uuid]
             offers = [(f"{card.index}:{n}", row[1], row[4:6]) for n, row in enumerate(instances)]
             if wanted or not card.mig:
@@ -152,11 +155,13 @@ class Generator:
             raise _fail(f"failed to get device handle for {min(missing)}: Not Found")
         return chosen
 
-    def _gpu(self, card: Card, capabilities: list[str]) -> Edits:
+    def _reach(self, card: Card) -> None:
         while self.state.fault(f"hang.{card.pci}") is not None:
             time.sleep(0.2)
         if self.state.fault(f"lost.{card.pci}") is not None:
             raise _fail(f"error getting device handle for index '{card.index}': GPU is lost")
+
+    def _gpu(self, card: Card, capabilities: list[str]) -> Edits:
         edits: Edits = {"deviceNodes": [self._node(f"nvidia{card.minor}")]}
         for minor in capabilities:  # They need not exist on a host, and here they don't.
             print(f'level=warning msg="Could not locate /dev/nvidia-caps/nvidia-cap{minor}"', file=sys.stderr)
