@@ -14,6 +14,7 @@ from aliquot.claims.status import StatusWriter
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import AliquotError
 from aliquot.model.share import Grant
+from aliquot.system.precedence import Precedence
 
 log = structlog.get_logger()
 
@@ -28,12 +29,19 @@ class Outcome(NamedTuple):
 
 
 class ClaimService:
-    def __init__(self, source: ClaimSource, preparer: Preparer, specs: Specs, status: StatusWriter) -> None:
+    def __init__(
+        self,
+        source: ClaimSource,
+        preparer: Preparer,
+        specs: Specs,
+        status: StatusWriter,
+        prepares: Precedence,
+    ) -> None:
         self._source = source
         self._preparer = preparer
         self._specs = specs
         self._status = status
-        self.prepares = status.prepares
+        self.prepares = prepares
         self.listeners: list[Callable[[Outcome], object]] = []
         """Called on the thread of the call, so they must be quick."""
 

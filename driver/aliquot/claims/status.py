@@ -20,15 +20,14 @@ _CONFLICT, _UNPROCESSABLE = 409, 422
 
 
 class StatusWriter:
-    def __init__(self, api: Client, source: ClaimSource, driver_name: str) -> None:
+    def __init__(self, api: Client, source: ClaimSource, driver_name: str, prepares: Precedence) -> None:
         self._api = api
         self._source = source
         self._driver_name = driver_name
+        self._prepares = prepares
         self._mutex = threading.Lock()
         self._pending: dict[str, tuple[PreparedClaim, float]] = {}
         self._shown: dict[str, PreparedClaim] = {}
-        self.prepares = Precedence()
-        """Pods wait for Prepare and nobody waits for a status, so the latter gives way for a while."""
         self.loop = Loop("status", self._flush, interval=3600)
 
     def publish(self, record: PreparedClaim) -> None:
@@ -58,7 +57,8 @@ class StatusWriter:
                 return
             record, since = entry
             now = time.monotonic()
-            if self.prepares.busy(_QUIET_SECONDS):
+            # Pods wait for Prepare and nobody waits for a status, so the latter gives way for a while.
+            if self._prepares.busy(_QUIET_SECONDS):
                 time.sleep(_QUIET_SECONDS)
                 if now < since + _MAX_DELAY_SECONDS:
                     continue

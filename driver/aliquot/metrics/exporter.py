@@ -35,7 +35,7 @@ class Exporter:
         *,
         catalog: Callable[[], Catalog],
         leading: Callable[[], bool],
-        prepares: Precedence | None = None,
+        prepares: Precedence,
     ) -> None:
         self._node = node
         self._meter = meter
@@ -43,7 +43,7 @@ class Exporter:
         self._operations = operations
         self._catalog = catalog
         self._leading = leading
-        self._prepares = prepares or Precedence()
+        self._prepares = prepares
         self._sample = Sample()
         self._sampled_at = time.monotonic()
 

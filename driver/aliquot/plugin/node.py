@@ -38,6 +38,7 @@ from aliquot.plugin.settings import Settings
 from aliquot.plugin.upkeep import Upkeep
 from aliquot.system.locks import Lease
 from aliquot.system.loops import Loop
+from aliquot.system.precedence import Precedence
 
 log = structlog.get_logger()
 
@@ -59,6 +60,8 @@ class Node:
         self.pod_listeners: list[Callable[[], object]] = []
         self.pods = NodePods(api, settings.node_name, self._pods_changed)
         self.mps = MpsClient(host, settings.run_dir)
+        self.prepares = Precedence()
+        """Background work gives way to the Prepare calls that are under way."""
 
         discovery = Discovery(api)
         toolkit = Toolkit(host, settings.bin_dir, settings.run_dir)
@@ -73,8 +76,8 @@ class Node:
         outfitter = Outfitter(Specs(settings.cdi_dir, settings.driver_name), toolkit, limits, self.mps)
         preparer = Preparer(self.store, outfitter, self.offering, self._report_damage)
         source = ClaimSource(api, discovery, settings.driver_name, settings.node_name)
-        status = StatusWriter(api, source, settings.driver_name)
-        self.claims = ClaimService(source, preparer, outfitter.specs, status)
+        status = StatusWriter(api, source, settings.driver_name, self.prepares)
+        self.claims = ClaimService(source, preparer, outfitter.specs, status, self.prepares)
         recovery = Recovery(self.store, outfitter, preparer, source, status.catch_up)
         self._upkeep = Upkeep(
             recovery, self.mps.mailbox, self.pods, self.events, settings.sockets, self.active

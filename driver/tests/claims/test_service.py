@@ -10,15 +10,16 @@ from aliquot.kube.client import ApiError
 from aliquot.model.errors import AliquotError
 from aliquot.model.names import DRIVER_NAME
 from aliquot.system.loops import wait_until
+from aliquot.system.precedence import Precedence
 from tests.claims.server import Server
 from tests.claims.stage import KERNEL, PATIENCE
 
 
 class Served:
     def __init__(self, stage):
-        self.server, self.outcomes = Server(), []
-        self.status = StatusWriter(self.server, self.server.source, DRIVER_NAME)
-        self.service = ClaimService(self.server.source, stage.plugin(), stage.specs, self.status)
+        self.server, self.outcomes, self.plugin, prepares = Server(), [], stage.plugin(), Precedence()
+        self.status = StatusWriter(self.server, self.server.source, DRIVER_NAME, prepares)
+        self.service = ClaimService(self.server.source, self.plugin, stage.specs, self.status, prepares)
         self.service.listeners += [lambda _: 1 / 0, self.outcomes.append]
         self.claim, self.asked = stage.claim(KERNEL, 4096)
         self.server.add(self.claim, self.asked)

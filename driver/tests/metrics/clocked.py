@@ -17,6 +17,7 @@ from aliquot.model.allocation import Assignment, ClaimRef
 from aliquot.model.device import Abilities, Catalog, Enforcement, ManagedGpu
 from aliquot.model.gpu import Driver, Gpu
 from aliquot.model.share import Grant, GrantKind, Moment, PreparedClaim
+from aliquot.system.precedence import Precedence
 from aliquot.usage.sample import ClaimUsage, GpuUsage, Sample
 
 GIB = 1 << 30
@@ -83,7 +84,7 @@ class ClockedNode:
         state = {"catalog": lambda: self.catalog, "leading": lambda: self.leading}
         self.meter = Meter(self.counters, self.store, self.teams, sample=self.sample, now=self.now, **state)
         activity, operations = Activity(None, state["catalog"]), Operations(self.name, (), lambda: 0)
-        self.exporter = Exporter(self.name, self.meter, activity, operations, **state)
+        self.exporter = Exporter(self.name, self.meter, activity, operations, prepares=Precedence(), **state)
 
     def reboot(self, seconds):
         self.time += seconds

@@ -5,6 +5,7 @@ from dataclasses import replace
 from aliquot.metrics.exporter import Exporter
 from aliquot.metrics.gpus import Activity
 from aliquot.metrics.operations import Operations
+from aliquot.system.precedence import Precedence
 from aliquot.watchdog.findings import Reason
 from tests.metrics.clocked import L4, ClockedNode
 from tests.usage.rig import Rig
@@ -24,6 +25,7 @@ class SampledNode(Rig):
             self.operations,
             catalog=self.catalog,
             leading=lambda: True,
+            prepares=Precedence(),
         )
 
     def catalog(self):
