@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from fractions import Fraction
 
 from aliquot.kube.client import Json
-from aliquot.model import fields, portion, template
+from aliquot.model import fields, portion
+from aliquot.model.ask import Ask, Paths, Size
 from aliquot.model.claim_config import ComputeMode
 from aliquot.model.errors import AliquotError
-from aliquot.model.template import Ask, Paths, Size
 
 FRACTION = "gpu-fraction"
 MEMORY = "gpu-memory"
@@ -61,7 +61,7 @@ def asks(pod: Json) -> dict[str, Ask]:
             f"metadata.annotations: {len(found)} containers ask for a GPU; use at most {_MAX_SHARES} in a pod"
         )
     for name, ask in found.items():
-        template.check(ask)
+        ask.check()
         resources = present[name][1].get("resources") or {}
         if any(
             str((resources.get(kind) or {}).get(_WHOLE_GPUS, 0)) != "0" for kind in ("limits", "requests")

@@ -7,8 +7,8 @@ from aliquot.admission import kai, templates
 from aliquot.admission.review import Request, Verdict
 from aliquot.kube.client import Json
 from aliquot.model import template
+from aliquot.model.cluster import Cluster
 from aliquot.model.errors import AliquotError
-from aliquot.model.template import Cluster
 
 _KAI_SCHEDULERS = ("kai-scheduler", "runai-scheduler")
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from aliquot.admission.review import Request, Verdict
 from aliquot.kube import resources
 from aliquot.kube.client import Json
-from aliquot.model import claim_config, fields, names, refusals, template
+from aliquot.model import claim_config, fields, names, refusals, sizing, template
 from aliquot.model.claim_config import ComputeMode, GpuConfig
+from aliquot.model.cluster import Cluster
 from aliquot.model.device import DeviceType
 from aliquot.model.errors import AliquotError
 from aliquot.model.quantity import format_mib
-from aliquot.model.template import Cluster
 
 KINDS = ("ResourceClaim", "ResourceClaimTemplate", "DeviceClass")
 
@@ -155,7 +155,7 @@ def _check_size(wanted: _Wanted, size: int | None, cluster: Cluster) -> Iterator
     minimum = _minimum(cluster)
     if "memory" in _capacity(wanted):
         if size and size < minimum:
-            yield template.raised(path, size, minimum)
+            yield sizing.raised(path, size, minimum)
         if size and cluster.offers and all(size > offer.memory_mib for offer in cluster.offers):
             largest = max(offer.memory_mib for offer in cluster.offers)
             yield f"{path}: no GPU has {format_mib(size)}; the largest has {format_mib(largest)}"

@@ -12,8 +12,7 @@ from aliquot.kube import client, offers
 from aliquot.kube.client import Client, Json
 from aliquot.kube.mirror import Mirror
 from aliquot.kube.resources import Discovery
-from aliquot.model.portion import Offer
-from aliquot.model.template import Cluster
+from aliquot.model.cluster import Cluster, DeviceKind
 from aliquot.system.loops import Loop
 
 _REGISTRATION = "/apis/admissionregistration.k8s.io/v1"
@@ -61,7 +60,7 @@ class Webhook:
             {},
             trim=lambda item: {"name": item["metadata"]["name"], "spec": item["spec"]},
         )
-        self._summary: tuple[dict[str, Json], frozenset[Offer]] = ({}, frozenset())
+        self._summary: tuple[dict[str, Json], frozenset[DeviceKind]] = ({}, frozenset())
         self._has_synced = False
 
     def run(self) -> None:

@@ -14,9 +14,10 @@ from aliquot.kube import offers, resources
 from aliquot.kube.client import Client
 from aliquot.kube.resources import ResourceApi
 from aliquot.model import fields, names, portion, template
+from aliquot.model.ask import Ask, Paths, Size
 from aliquot.model.claim_config import ComputeMode
+from aliquot.model.cluster import Cluster
 from aliquot.model.errors import AliquotError
-from aliquot.model.template import Ask, Cluster, Paths, Size
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
@@ -68,7 +69,7 @@ def run(
     size = _size(memory, part)
     paths = Paths(size="--memory" if part is None else "--portion")
     ask = Ask(size, _limit(limit, size), mode, gpus, model, paths)
-    template.check(ask)
+    ask.check()
     served, cluster = _look(ask, driver_name, kubeconfig, context)
     claim = template.build(ask, cluster)
     for warning in claim.warnings:

@@ -9,8 +9,8 @@ from aliquot.kube import resources
 from aliquot.kube.client import Client, Json
 from aliquot.kube.resources import ResourceApi
 from aliquot.model import device, partition, quantity
+from aliquot.model.cluster import DeviceKind
 from aliquot.model.device import DeviceType
-from aliquot.model.portion import Offer
 
 # A slice is large once decoded, and a whole page of them is in memory at a time.
 PAGE_SIZE = 50
@@ -18,19 +18,19 @@ _REAL_TYPES = (DeviceType.GPU, DeviceType.FRACTION, DeviceType.MIG)
 
 
 class Listed(NamedTuple):
-    """One device. Its Offer is complete only once the rest of its pool has been seen."""
+    """One device. Its DeviceKind is complete only once the rest of its pool has been seen."""
 
     pool: tuple[str, int]
     gpu: str
     partitions: tuple[tuple[int, object], ...]
-    offer: Offer
+    offer: DeviceKind
 
 
 def selector(driver_name: str) -> dict[str, str]:
     return {"fieldSelector": f"spec.driver={driver_name}"}
 
 
-def read(api: Client, served: ResourceApi, driver_name: str) -> frozenset[Offer]:
+def read(api: Client, served: ResourceApi, driver_name: str) -> frozenset[DeviceKind]:
     slices = api.items(served.path("resourceslices"), {**selector(driver_name), "limit": PAGE_SIZE})
     return summarize(entry for item in slices for entry in listed(item["spec"]))
 
@@ -47,7 +47,7 @@ def listed(spec: Json) -> list[Listed]:
     return found
 
 
-def summarize(entries: Iterable[Listed]) -> frozenset[Offer]:
+def summarize(entries: Iterable[Listed]) -> frozenset[DeviceKind]:
     devices = list(entries)
     pieces: Counter[object] = Counter()
     members: Counter[object] = Counter()
@@ -67,9 +67,9 @@ def summarize(entries: Iterable[Listed]) -> frozenset[Offer]:
     return frozenset(replace(offer, gpu_mib=mib, partitions=sizes) for offer, mib, sizes in kinds)
 
 
-def _offer(item: Json, values: dict[str, Any]) -> Offer:
+def _offer(item: Json, values: dict[str, Any]) -> DeviceKind:
     memory = item["capacity"]["memory"]
-    return Offer(
+    return DeviceKind(
         type=DeviceType(values["type"]),
         product=values.get("productName", ""),
         total_mib=values.get("totalMemoryMiB", 0),

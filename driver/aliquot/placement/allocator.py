@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from aliquot.placement.demand import IDENTITY, Constraint, Criteria, Request
 from aliquot.placement.devices import Amounts, Device
-from aliquot.placement.offers import Offer, Option
+from aliquot.placement.offers import Option, Supply
 
 Room = Callable[[Device], Amounts]
 """What each device has left, as a new dictionary."""
@@ -37,7 +37,7 @@ class Slot(NamedTuple):
     constraints: tuple[Constraint, ...]
 
 
-def slots(requests: Iterable[Request], offers: Mapping[Criteria, Offer]) -> list[Slot]:
+def slots(requests: Iterable[Request], offers: Mapping[Criteria, Supply]) -> list[Slot]:
     found = []
     for request in requests:
         options = offers[request.criteria].options

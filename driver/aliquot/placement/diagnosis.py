@@ -14,7 +14,7 @@ from aliquot.placement.demand import Criteria, Request
 from aliquot.placement.devices import MEMORY, Device
 from aliquot.placement.filters import Filters
 from aliquot.placement.objects import Pod
-from aliquot.placement.offers import Matcher, Offer, Option
+from aliquot.placement.offers import Matcher, Option, Supply
 
 _STEPS = 5000
 
@@ -45,7 +45,7 @@ class Prospect:
     objections: list[str]
     resources: dict[str, int]
     """What the pod needs of the node's own resources."""
-    offers: dict[Criteria, Offer]
+    offers: dict[Criteria, Supply]
     variants: list[tuple[Request, ...]]
 
     @property
@@ -133,7 +133,7 @@ def _empty(device: Device) -> dict[str, int]:
     return device.limits
 
 
-def _devices(host: Host, requests: Sequence[Request], offers: dict[Criteria, Offer]) -> Finding:
+def _devices(host: Host, requests: Sequence[Request], offers: dict[Criteria, Supply]) -> Finding:
     steps = Steps(_STEPS)
 
     def fits(wanted: Sequence[Slot], room: Room) -> bool:
@@ -194,7 +194,7 @@ def _lacks_only_withdrawn(host: Host, wanted: Sequence[Slot], steps: Steps) -> b
     return allocator.fits(restored, _empty, steps)
 
 
-def _no_match(host: Host, requests: Sequence[Request], offers: dict[Criteria, Offer]) -> Finding:
+def _no_match(host: Host, requests: Sequence[Request], offers: dict[Criteria, Supply]) -> Finding:
     missed = [request for request in requests if not offers[request.criteria].options]
     size = words.partition_size(each for request in requests for each in request.constraints)
     reasons = []

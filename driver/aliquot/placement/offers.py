@@ -24,7 +24,7 @@ class Rejection(NamedTuple):
 
 
 @dataclass
-class Offer:
+class Supply:
     """What one node has for one kind of request."""
 
     options: list[Option] = field(default_factory=list)
@@ -41,8 +41,8 @@ class Matcher:
         self._names = None if None in read else sorted({name for names in read for name in names or ()})
         self._known: dict[tuple[Any, ...], list[Amounts | Rejection]] = {}
 
-    def offers(self, devices: list[Device]) -> dict[Criteria, Offer]:
-        offers = [Offer() for _ in self._criteria]
+    def offers(self, devices: list[Device]) -> dict[Criteria, Supply]:
+        offers = [Supply() for _ in self._criteria]
         rejected = set()
         for device in devices:
             shape = self._shape(device)
@@ -65,7 +65,7 @@ class Matcher:
         return device.driver, device.shareable, id(device.capacity), *values
 
 
-def _record(offer: Offer, criteria: Criteria, device: Device, outcome: Amounts | Rejection) -> None:
+def _record(offer: Supply, criteria: Criteria, device: Device, outcome: Amounts | Rejection) -> None:
     if not isinstance(outcome, Rejection):
         barred_by = tuple(matching.barring(device.taints, criteria.tolerations)) if device.taints else ()
         offer.options.append(Option(device, outcome, barred_by))

@@ -3,9 +3,9 @@
 from aliquot.config import schema
 from aliquot.kube import offers
 from aliquot.model import names
+from aliquot.model.cluster import Cluster
 from aliquot.model.device import Abilities, Enforcement
 from aliquot.model.gpu import Driver, Gpu, Inventory
-from aliquot.model.template import Cluster
 from aliquot.publish import catalog, layout, slices
 from aliquot.publish.features import Features
 

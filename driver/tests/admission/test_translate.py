@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from aliquot.admission import kai, templates, translate
 from aliquot.admission.review import Kind, Request
+from aliquot.model.cluster import Cluster
 from aliquot.model.errors import AliquotError
-from aliquot.model.template import Cluster
 from tests.admission import fleet
 
 CLUSTER = fleet.cluster(fleet.node("a", fleet.L4, fleet.H100, burst=True))

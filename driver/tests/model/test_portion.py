@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aliquot.model import portion
+from aliquot.model.cluster import usable_by_size
 from aliquot.model.errors import AliquotError
 from tests.admission import fleet
 
@@ -44,12 +45,12 @@ def test_the_card_with_the_least_usable_memory_sets_its_sizes_portion():
     tighter = ("NVIDIA L4", 23034, 600)
     cluster = fleet.cluster(fleet.node("a", fleet.L4, fleet.H100), fleet.node("b", tighter))
 
-    assert portion.usable_by_size(cluster.offers) == {23034: 22402, 81559: fleet.H100_USABLE}
+    assert usable_by_size(cluster.offers) == {23034: 22402, 81559: fleet.H100_USABLE}
 
 
 def test_a_split_that_leaves_part_of_a_gpu_out_does_not_shrink_its_portions():
     split = fleet.node("a", fleet.H100, features=fleet.GATES_OFF, splits=[{"sizes": ["10Gi", "20Gi"]}])
     whole = fleet.node("b", fleet.H100, features=fleet.GATES_OFF)
 
-    assert portion.usable_by_size(fleet.cluster(split, whole).offers) == {81559: fleet.H100_USABLE}
-    assert portion.usable_by_size(fleet.cluster(split).offers) == {81559: 81559}
+    assert usable_by_size(fleet.cluster(split, whole).offers) == {81559: fleet.H100_USABLE}
+    assert usable_by_size(fleet.cluster(split).offers) == {81559: 81559}

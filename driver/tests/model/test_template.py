@@ -3,10 +3,11 @@ from fractions import Fraction
 import pytest
 
 from aliquot.model import claim_config, template
+from aliquot.model.ask import Ask
 from aliquot.model.claim_config import ComputeMode
+from aliquot.model.cluster import Cluster
 from aliquot.model.device import Abilities, Enforcement
 from aliquot.model.errors import AliquotError
-from aliquot.model.template import Ask, Cluster
 from tests.admission import fleet
 from tests.admission.fleet import H100, L4
 
