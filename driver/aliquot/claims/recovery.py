@@ -10,6 +10,7 @@ import structlog
 from aliquot.claims.outfitter import Outfitter
 from aliquot.claims.preparer import Preparer, live_processes
 from aliquot.claims.source import ClaimGone, ClaimSource
+from aliquot.claims.status import Standing
 from aliquot.claims.store import Damaged, Store
 from aliquot.kube.client import ApiError
 from aliquot.model.allocation import ClaimRef
@@ -28,7 +29,7 @@ class Recovery:
         outfitter: Outfitter,
         preparer: Preparer,
         source: ClaimSource,
-        publish_status: Callable[[list[PreparedClaim]], object],
+        publish_status: Callable[[list[Standing]], object],
     ) -> None:
         self._store = store
         self._outfitter = outfitter
@@ -45,15 +46,16 @@ class Recovery:
         """Restores CDI specs and MPS requests, as after a reboot. One claim's trouble stops no other."""
         self._store.reload()
         self._remove_unfinished()
-        in_force, self.unsettled = [], False
+        standings, self.unsettled = [], False
         for known in self._store.records():
+            standing = Standing(known, in_force=False)
             with self._about(known.claim):
-                record = self._preparer.mend(known.claim.uid)
-                if record and self._outfitter.in_force(record):
-                    in_force.append(record)
-                elif record:
-                    self.unsettled = True
-        self._publish_status(in_force)
+                if (record := self._preparer.mend(known.claim.uid)) is None:
+                    continue
+                standing = Standing(record, self._outfitter.in_force(record))
+                self.unsettled |= not standing.in_force
+            standings.append(standing)
+        self._publish_status(standings)
 
     def rebuild(self) -> None:
         """Gives a record back to each claim that has lost its own."""

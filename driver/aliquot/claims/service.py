@@ -10,7 +10,7 @@ import structlog
 from aliquot.claims.cdi import Specs
 from aliquot.claims.preparer import Preparer
 from aliquot.claims.source import ClaimSource
-from aliquot.claims.status import StatusWriter
+from aliquot.claims.status import Standing, StatusWriter
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import AliquotError
 from aliquot.model.share import Grant
@@ -50,7 +50,7 @@ class ClaimService:
         with self.prepares.urgent(), self._operation("prepare", claim):
             assignments = self._source.assignments(self._source.get_patiently(claim))
             record = self._preparer.prepare(claim, assignments)
-            self._status.publish(record)
+            self._status.publish(Standing(record, in_force=True))
             log.info(
                 "prepared",
                 devices=[f"{g.asked.device} {g.limit_mib}Mi {g.enforcement}" for g in record.grants],

@@ -24,6 +24,8 @@ class MpsNotices:
         self._events = events
         self._seen: dict[str, Status] = {}
         self._dead: set[tuple[str, int]] = set()
+        self.unserved: set[str] = set()
+        """The grants whose daemon was dead or not ready at the last look."""
 
     def tell(self) -> None:
         statuses = self._mailbox.statuses()
@@ -38,6 +40,7 @@ class MpsNotices:
             for grant in {grant for grant, _ in lasting} & self._mailbox.requests().keys():
                 self._emit(self._seen[grant], "MpsDaemonDown", "daemon is down", _DOWN, time.time())
         self._dead = dead
+        self.unserved = {grant for grant, _ in dead} | {s.request.id for s in statuses if not s.ready}
 
     def _tell_of_incidents(self, status: Status, before: Status | None) -> None:
         restarts, failures = (before.restarts, before.server_failures) if before else (0, 0)

@@ -72,4 +72,7 @@ class Upkeep:
 
     def _tell_tenants(self) -> None:
         if self._active() and self._pods.synced:
+            before = self._notices.unserved
             self._notices.tell()
+            if self._notices.unserved - before:
+                self._mending.wake()  # Their claims' status must stop showing a limit.

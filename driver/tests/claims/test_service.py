@@ -1,9 +1,11 @@
 import errno
 import os
+from dataclasses import replace as changed
 
 import pytest
 from msgspec.structs import replace
 
+from aliquot.claims.recovery import Recovery
 from aliquot.claims.service import ClaimService
 from aliquot.claims.status import StatusWriter
 from aliquot.kube.client import ApiError
@@ -12,7 +14,9 @@ from aliquot.model.names import DRIVER_NAME
 from aliquot.system.loops import wait_until
 from aliquot.system.precedence import Precedence
 from tests.claims.server import Server
-from tests.claims.stage import KERNEL, PATIENCE
+from tests.claims.stage import KERNEL, MPS, PATIENCE
+
+THEIRS = {"driver": "nic.example.com", "pool": "node", "device": "eth1"}
 
 
 class Served:
@@ -21,6 +25,8 @@ class Served:
         self.status = StatusWriter(self.server, self.server.source, DRIVER_NAME, prepares)
         self.service = ClaimService(self.server.source, self.plugin, stage.specs, self.status, prepares)
         self.service.listeners += [lambda _: 1 / 0, self.outcomes.append]
+        recovery = Recovery(self.plugin.store, stage.outfitter, self.plugin, None, self.status.catch_up)
+        self.mend = recovery.mend
         self.claim, self.asked = stage.claim(KERNEL, 4096)
         self.server.add(self.claim, self.asked)
 
@@ -104,14 +110,53 @@ def test_unprepare_asks_the_api_nothing(node, stage):
     ],
 )
 def test_the_status_follows_the_answer_and_keeps_another_drivers_entry(node, refusal, requests):
-    theirs = {"driver": "nic.example.com", "pool": "node", "device": "eth1"}
-    node.server.claims[node.claim.name]["status"]["devices"] = [theirs]
+    node.server.claims[node.claim.name]["status"]["devices"] = [THEIRS]
     node.service.prepare(node.claim)
     node.server.requests, node.server.errors = [], [None, refusal]
 
     node.status.loop.start()
 
     assert wait_until(lambda: len(node.shown()) == 2, PATIENCE)
-    assert node.shown()[0] == theirs
+    assert node.shown()[0] == THEIRS
     assert (node.shown()[1]["shareID"], node.shown()[1]["data"]["limitMiB"]) == (node.asked[0].share_id, 4096)
     assert node.server.requests == requests.split()
+
+
+def test_the_status_shows_no_limit_while_the_daemon_that_holds_it_is_dead(node, stage):
+    node.claim, asked = stage.claim(MPS, 4096)
+    node.server.add(node.claim, asked)
+    node.server.claims[node.claim.name]["status"]["devices"] = [THEIRS]
+    node.status.loop.start()
+    node.service.prepare(node.claim)
+    assert wait_until(lambda: len(node.shown()) == 2, PATIENCE)
+    before = node.shown()
+
+    with stage.supervisor_stopped():
+        stage.sim.kill_mps()
+        assert wait_until(lambda: node.mend() or node.shown() == [THEIRS], PATIENCE)
+
+    assert wait_until(lambda: node.mend() or node.shown() == before, PATIENCE)
+
+
+def test_the_status_shows_no_limit_for_a_claim_that_cannot_be_served_after_a_reboot(node, stage):
+    node.status.loop.start()
+    node.service.prepare(node.claim)
+    assert wait_until(node.shown, PATIENCE)
+    stage.reboot()
+    stage.catalog = changed(stage.catalog, gpus={})
+
+    node.mend()
+
+    assert wait_until(lambda: not node.shown(), PATIENCE)
+
+
+def test_the_status_of_a_claim_that_has_moved_to_another_node_is_left_alone(node):
+    node.service.prepare(node.claim)
+    node.server.add(node.claim, node.asked, pool="elsewhere")
+    node.server.requests.clear()
+
+    node.status.loop.start()
+
+    assert wait_until(lambda: node.server.requests, PATIENCE)
+    node.status.loop.stop(PATIENCE)
+    assert node.server.requests == ["GET"]

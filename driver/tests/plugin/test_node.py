@@ -1,9 +1,11 @@
+import os
 import threading
 import time
 
 import grpc
 import pytest
 
+from aliquot.claims.recovery import Recovery
 from aliquot.cli import health_wiring
 from aliquot.enforcement.mailbox import Request, Status
 from aliquot.enforcement.tiers import Prober
@@ -12,8 +14,12 @@ from aliquot.kubelet.protos import registration_pb2 as pb
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import AliquotError
 from aliquot.model.share import MpsRole
+from aliquot.plugin import upkeep
 from aliquot.plugin.http import HttpServer
 from tests.plugin.running import PATIENCE, until
+
+CLAIM = ClaimRef("team", "share", "uid")
+REQUEST = Request(id="a", claim=CLAIM, role=MpsRole.PRIVATE, gpu="gpu-a", gpu_uuid="GPU-a", limit_mib=1)
 
 
 def register(plugin, error=""):
@@ -198,11 +204,25 @@ def test_the_pods_of_a_restarted_mps_daemon_are_told(api, make):
     api.put("pods", {"metadata": {"namespace": "team", "name": "tenant"}, "spec": spec})
     api.put("pods", {"metadata": {"namespace": "other", "name": "namesake"}, "spec": spec})
     plugin = make()
-    claim = ClaimRef("team", "share", "uid")
-    request = Request(id="a", claim=claim, role=MpsRole.PRIVATE, gpu="gpu-a", gpu_uuid="GPU-a", limit_mib=1)
-    plugin.node.mps.mailbox.report(Status(request=request, ready=True, restarts=1, restarted_at=time.time()))
+    plugin.node.mps.mailbox.report(Status(request=REQUEST, ready=True, restarts=1, restarted_at=time.time()))
 
     plugin.start()
 
     until(lambda: events(api, "MpsDaemonRestarted"))
     assert [event["involvedObject"]["name"] for event in events(api, "MpsDaemonRestarted")] == ["tenant"]
+
+
+def test_a_daemon_that_dies_has_the_claims_looked_at_without_delay(make, monkeypatch):
+    looks = []
+    monkeypatch.setattr(upkeep, "_RECOVERY_SECONDS", 3600)
+    monkeypatch.setattr(upkeep, "_MPS_SECONDS", 0.01)
+    monkeypatch.setattr(Recovery, "mend", lambda _: looks.append(mailbox.statuses()))
+    plugin = make()
+    mailbox = plugin.node.mps.mailbox
+    ready(plugin.start())
+    until(lambda: looks)
+    dead = Status(request=REQUEST, ready=True, pid=os.getpid(), pid_started=1)
+
+    mailbox.report(dead)
+
+    until(lambda: [dead] in looks)
