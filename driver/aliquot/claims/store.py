@@ -45,8 +45,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self._claims, self._locks = folder / "claims", folder / "locks"
         self._released, self._aside = folder / "released", folder / "damaged"
-        for part in (self._claims, self._locks, self._released, self._aside):
-            part.mkdir(parents=True, exist_ok=True)
+        self._make_folders()
         self._claim_locks = self._locks / "claims"
         self._mutex = threading.Lock()
         self._entries: dict[str, _Entry] = {}
@@ -156,6 +155,7 @@ class Store:
         """Keeps a damaged file for the admin to look at. It also stays in place until it is rebuilt."""
         kept = self._aside / f"{uid}.json"
         with contextlib.suppress(OSError):
+            self._make_folders()
             kept.unlink(missing_ok=True)
             kept.hardlink_to(self._path(uid))
         return kept
@@ -165,6 +165,7 @@ class Store:
 
         One that is missing here does not come back, even after a power cut.
         """
+        self._make_folders()
         if self._discarded:
             files.sync_directory(self._claims)
             files.sync_directory(self._released)
@@ -187,11 +188,16 @@ class Store:
             self._receipt_path(receipt.claim.uid, receipt.released).unlink(missing_ok=True)
             self._discarded = True
 
+    def _make_folders(self) -> None:
+        """An admin may delete them under a running plugin."""
+        for part in (self._claims, self._locks, self._released, self._aside):
+            part.mkdir(parents=True, exist_ok=True)
+
     def _mtime(self) -> int:
         try:
             return self._claims.stat().st_mtime_ns
         except FileNotFoundError:
-            self._claims.mkdir(parents=True, exist_ok=True)
+            self._make_folders()
             return self._claims.stat().st_mtime_ns
 
     def _path(self, uid: str) -> Path:

@@ -76,3 +76,17 @@ def test_a_receipt_stays_until_it_is_discarded_and_a_damaged_one_is_set_aside(st
     assert [path.name for path in (tmp_path / "damaged").iterdir()] == ["junk.1.1.boot.json"]
     store.discard_receipt(*store.receipts())
     assert store.receipts() == []
+
+
+@pytest.mark.parametrize("folder", ["released", "damaged"])
+def test_folders_that_an_admin_may_delete_come_back(state_file, tmp_path, folder):
+    store = Store(tmp_path)
+    (tmp_path / "released/junk.1.1.boot.json").write_text("{")
+
+    shutil.rmtree(tmp_path / folder)
+    assert store.receipts() == []
+    shutil.rmtree(tmp_path / folder)
+    assert store.set_aside(UID).exists()
+
+    store.remove(UID, Moment(2, 1, "boot"))
+    assert [receipt.claim.uid for receipt in store.receipts()] == [UID]
