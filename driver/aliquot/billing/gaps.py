@@ -1,5 +1,6 @@
 """Finds the times that Prometheus knows too little about."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -19,15 +20,17 @@ class Kind(StrEnum):
     UNRELIABLE = "unreliable"
     ESTIMATED = "estimated"
     BRIDGED = "bridged"
+    REMOVED = "removed"
 
 
 _MEANINGS = {
     Kind.MISSING: "not billed: Prometheus has no data",
-    Kind.SILENT: "not billed: the node was removed, or is no longer scraped",
+    Kind.SILENT: "not billed: the node is no longer scraped, and kube-state-metrics does not show it leaving",
     Kind.RESET: "not billed: the node lost its stored counters",
     Kind.UNRELIABLE: "may be wrong: the counters fell, or went unread for over three days",
     Kind.ESTIMATED: "estimated: not scraped, so its usage is divided evenly across the period's edge",
     Kind.BRIDGED: "not scraped, but billed in full from the counters",
+    Kind.REMOVED: "left the cluster; billed up to the last scrape, within about ten minutes of leaving",
 }
 
 
@@ -45,7 +48,16 @@ class Gap:
 
     @property
     def billed(self) -> bool:
-        return self.kind in (Kind.ESTIMATED, Kind.BRIDGED)
+        return self.kind in (Kind.ESTIMATED, Kind.BRIDGED, Kind.REMOVED)
+
+
+def ended(period: Period, coverage: Iterable[Coverage]) -> dict[Meter, float]:
+    """The last scrape of each meter that stopped before the period did."""
+    return {
+        each.meter: each.last
+        for each in coverage
+        if each.end.after is None and each.last < period.end - TOLERANCE
+    }
 
 
 def find(
@@ -54,12 +66,17 @@ def find(
     scrapes: Mapping[Meter, Mapping[int, float]],
     step: int,
     fallen: Iterable[Meter],
+    left: Mapping[Meter, float],
 ) -> list[Gap]:
-    """`scrapes` has the time of a meter's last scrape in each `step` seconds. Unbilled gaps come first."""
+    """Unbilled gaps come first.
+
+    `scrapes` has the time of a meter's last scrape in each `step` seconds, and `left` the time at which its
+    node left the cluster.
+    """
     meters = sorted(coverage, key=lambda each: each.meter)
     gaps = [Gap(meter.node, period.start, period.end, Kind.UNRELIABLE) for meter in fallen]
     for node, its_meters in groupby(meters, lambda each: each.meter.node):
-        gaps += _uncovered(period, node, list(its_meters))
+        gaps += _uncovered(period, node, list(its_meters), left)
     for each in meters:
         gaps += _at_the_ends(each)
         gaps += _unscraped(period, each.meter.node, scrapes.get(each.meter, {}), step)
@@ -69,7 +86,9 @@ def find(
     return sorted(set(gaps), key=lambda gap: (gap.billed, gap.node, gap.start, gap.kind))
 
 
-def _uncovered(period: Period, node: str, meters: list[Coverage]) -> Iterator[Gap]:
+def _uncovered(
+    period: Period, node: str, meters: list[Coverage], left: Mapping[Meter, float]
+) -> Iterator[Gap]:
     def gap(start: float, end: float, kind: Kind, least: float) -> Iterator[Gap]:
         start, end = max(start, period.start), min(end, period.end)
         if end - start > least:
@@ -79,11 +98,13 @@ def _uncovered(period: Period, node: str, meters: list[Coverage]) -> Iterator[Ga
         if each.meter.started < period.start:
             yield from gap(period.start, each.first, Kind.MISSING, 0)
     for old, new in pairwise(meters):
-        yield from gap(old.last, new.meter.started, Kind.RESET, 0)
+        name_reused = left.get(old.meter, math.inf) <= new.meter.started
+        yield from gap(old.last, new.meter.started, Kind.REMOVED if name_reused else Kind.RESET, 0)
     newest = meters[-1]
     removed_earlier = newest.start.after is None and newest.last < period.start - TOLERANCE
     if newest.first < period.end and not removed_earlier:
         kind = Kind.SILENT if newest.end.after is None else Kind.MISSING
+        kind = Kind.REMOVED if newest.meter in left else kind
         yield from gap(max(newest.first, newest.last), period.end, kind, TOLERANCE)
 
 

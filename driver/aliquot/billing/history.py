@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from aliquot.billing import gaps
+from aliquot.billing import departures, gaps
 from aliquot.billing.counters import Counters, Series
 from aliquot.billing.gaps import Gap
 from aliquot.billing.period import Period
@@ -58,7 +58,7 @@ class History:
 
 
 def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
-    """Takes the same number of queries whatever the cluster's size."""
+    """The number of queries does not grow with the nodes or the tenants."""
     counters = Counters(prometheus, period, selector)
     coverage = counters.coverage()
     step = next((each for each in _STEPS if period.seconds <= each * _MOST_STEPS), _STEPS[-1])
@@ -102,12 +102,13 @@ def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
         )
     gap_step = max(gaps.TOLERANCE, math.ceil(period.seconds / _GAP_STEPS))
     scrapes = counters.scrape_times(gap_step)
+    left = departures.find(prometheus, selector, gaps.ended(period, coverage.values()))
     return History(
         period,
         step,
         {tenant: usage for tenant, usage in sorted(tenants.items()) if usage.gpu_hours},
         {model: usage for model, usage in sorted(capacity.items()) if usage.gpu_hours},
-        gaps.find(period, coverage.values(), scrapes, gap_step, counters.fallen()),
+        gaps.find(period, coverage.values(), scrapes, gap_step, counters.fallen(), left),
         prometheus.warnings,
     )
 

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from aliquot.billing.bill import Bill, Idle, Line, Model
+from aliquot.billing.gaps import Kind
 
 _MOST_NOTES = 12
 
@@ -50,7 +51,12 @@ def notes(bill: Bill) -> list[str]:
     found += [
         f"{gap.node or 'All nodes'}, {period.span(gap.start, gap.end)}: {gap.meaning}"
         for gap in bill.history.gaps
+        if gap.kind is not Kind.REMOVED
     ]
+    # One note for them all, as an autoscaler removes thousands in a month.
+    if removed := [gap for gap in bill.history.gaps if gap.kind is Kind.REMOVED]:
+        more = f" and {len(removed) - 1} more" if len(removed) > 1 else ""
+        found.append(f"{removed[0].node}{more}: {removed[0].meaning}")
     return [_printable(note) for note in found]
 
 
