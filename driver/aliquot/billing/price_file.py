@@ -66,7 +66,8 @@ def _parse(text: str, suffix: str) -> PriceList:
                 raise AliquotError(f"{entry.model} has another price on line {line}; keep one")
         except AliquotError as error:
             raise AliquotError(f"line {entry.line}: {error}") from error
-    return PriceList(tuple(price for _, price in found.values()), currency)
+    blanks = tuple(entry.model for entry in entries if not entry.price)
+    return PriceList(tuple(price for _, price in found.values()), currency, blanks)
 
 
 def _amount(entry: Entry) -> amounts.Amount:

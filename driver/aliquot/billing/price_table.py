@@ -128,7 +128,13 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise AliquotError(f"line {reader.line_num}: not valid CSV: {error}") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not re.match("#|sep=", cells[0])]
+    return [(line, cells) for line, cells in rows if any(cells) and not _is_remark(cells)]
+
+
+def _is_remark(cells: list[str]) -> bool:
+    """A lone # may also head a column of row numbers."""
+    numbering = cells[0] == "#" and any(map(_names_money, cells)) and not any(map(amounts.parse, cells))
+    return bool(re.match("#|sep=", cells[0])) and not numbering
 
 
 def _entries(rows: list[tuple[int, list[str]]], headings: list[str], found: Columns) -> list[Entry]:

@@ -1,30 +1,25 @@
 """Finds the models and prices in YAML or JSON. Scalars stay text, so that no price passes through a float."""
 
+import re
+
 import yaml
 
 from aliquot.billing import price_table
 from aliquot.billing.price_table import Entry
+from aliquot.config import yaml_text
 from aliquot.model.errors import AliquotError
 
 _SHAPE = "write each price as `NVIDIA L4: 0.70`, under `prices:`"
 
 
 def read(text: str) -> list[Entry]:
+    text = re.sub(r"(?m)^[ \t]*//.*", "", text)  # Comments, as editors allow them in JSON.
     if text.lstrip().startswith(("{", "[")):
         text = text.replace("\t", " ")  # JSON allows tabs where YAML does not.
-    try:
-        documents = [each for each in yaml.compose_all(text, yaml.BaseLoader) if each.value]
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
-        raise AliquotError(f"line {line}: not valid YAML: {error.problem}{hint}") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise AliquotError("the file is not YAML text; save it as UTF-8") from error
-    if len(documents) > 1:
-        raise AliquotError("the file holds several YAML documents; keep one")
-    if not documents:
+    documents = yaml.compose_all(yaml_text.untabbed(text), yaml.BaseLoader)
+    top = yaml_text.only_document(each for each in documents if each.value)
+    if top is None:
         return []
-    top = documents[0]
     if isinstance(top, yaml.SequenceNode):
         return _entries(top, "")
     pairs = _pairs(top)

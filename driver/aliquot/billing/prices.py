@@ -20,6 +20,8 @@ class Price:
 class PriceList:
     prices: tuple[Price, ...]
     currency: str = ""
+    blanks: tuple[str, ...] = ()
+    """Models that are listed with no price."""
 
     def find(self, product_name: str) -> Price | None:
         """The most specific entry whose words are all in the name. So A10 never prices an A100."""
@@ -28,6 +30,9 @@ class PriceList:
         best = [
             price for price in fitting if not any(words(price.model) < words(each.model) for each in fitting)
         ]
+        blanks = [words(model) for model in self.blanks]
+        if any(words(price.model) < blank <= wanted for price in best for blank in blanks):
+            return None
         if len({price.amount for price in best}) > 1:
             entries = " and ".join(repr(price.model) for price in best)
             raise AliquotError(

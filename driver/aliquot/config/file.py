@@ -2,13 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from aliquot.config import schema
+from aliquot.config import schema, yaml_text
 from aliquot.config.node import NodeConfig
 from aliquot.model.errors import AliquotError
 
@@ -49,20 +49,9 @@ def read(path: Path | None) -> bytes:
 
 def document(data: bytes) -> object:
     """The file's one YAML document, with every scalar as text. None if it is empty."""
-    try:
-        documents = [each for each in yaml.load_all(_text(data), _Loader) if each is not None]
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
-        raise AliquotError(f"line {line}: not valid YAML: {error.problem}{hint}") from error
-    except yaml.YAMLError as error:
-        raise AliquotError("the file is not YAML text; save it as UTF-8") from error
-    except RecursionError as error:
-        raise AliquotError("the file is nested too deeply; check its brackets and aliases") from error
-    if len(documents) > 1:
-        raise AliquotError("the file holds several YAML documents; keep one")
-    _check_expansion(documents)
-    return documents[0] if documents else None
+    found = yaml_text.only_document(each for each in _documents(data) if each is not None)
+    _check_expansion(found)
+    return found
 
 
 def parse(data: bytes, node_labels: Mapping[str, str]) -> NodeConfig:
@@ -77,18 +66,11 @@ def load(path: Path | None, node_labels: Mapping[str, str]) -> NodeConfig:
         raise AliquotError(f"{path}: {error}") from error
 
 
-def _text(data: bytes) -> str:
+def _documents(data: bytes) -> Iterator[object]:
     """Forgives what can change no setting: the encoding of comments, and the kind of a blank."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\N{NO-BREAK SPACE}", " ")
-    # PyYAML takes no tab at all, though YAML forbids only those that indent.
-    return "\n".join(map(_untabbed, re.split(r"\r\n?|\n", text)))
-
-
-def _untabbed(line: str) -> str:
-    content = line.lstrip(" \t")
-    indent = line.removesuffix(content) if content and not content.startswith("#") else ""
-    return indent + content.replace("\t", " ")
+    yield from yaml.load_all(yaml_text.untabbed(text), _Loader)
 
 
 def _check_expansion(value: object) -> None:

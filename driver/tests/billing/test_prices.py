@@ -16,6 +16,9 @@ SAME = {
     "records.yaml": "Prices:\n- {Model: A100 80 GB, pricePerHour: 2.5}\n- model: L4\n  price: $0.70/h\n",
     "items.yaml": "- A100: 2.5\n- L4: .7\n- T4:\n",
     "list.json": '{\n\t"prices": {"A100": 2.5, "L4": 7e-1}\n}',
+    "aligned-with-tabs.yaml": "prices:\t\n  A100:\t2.5\t# list price\n\t\n  L4:\t0.7\n",
+    "commented.json": '// From finance: 2026\n{\n\t// per hour\n\t"A100": 2.5, "L4": 0.7\n}',
+    "numbered.csv": "#,Model,Price\n1,A100,2.5\n2,L4,0.7\n#3,T4,0.3\n",
     "yaml-with-no-suffix": "# a, b\nA100: 2,5\nL4: 0,7\n",
     "plain.csv": f"model,price\n{A100},2.50\n{L4},0.70\n",
     "no-headings.txt": "A100\t2.50\nL4\t0.70",
@@ -133,3 +136,14 @@ def test_the_most_specific_entry_prices_a_gpu():
     assert prices.find("NVIDIA L40S") is prices.find("NVIDIA A10G") is None
     with pytest.raises(AliquotError, match="'H100 PCIe' and 'H100 80GB' fit"):
         prices.find("NVIDIA H100 80GB PCIe")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("p.csv", "model,price\nA100,2\nA100 80GB,\nL4,\nL4,1\n"), ("p.yaml", "A100: 2\nA100 80GB:\nL4: 1\n")],
+)
+def test_a_model_whose_price_was_left_empty_does_not_get_a_broader_one(tmp_path, name, content):
+    prices = load(tmp_path, name, content)
+
+    assert prices.find(A100) is None
+    assert (prices.find("NVIDIA A100-PCIE-40GB").amount, prices.find(L4).amount) == (2, 1)
