@@ -60,7 +60,7 @@ def run(
     if release is None:
         raise typer.BadParameter("use a release such as 1.34 or 1.36.2", param_hint="--kubernetes")
     features = Features((1, int(release[1]), int(release[2] or 0)), consumable_capacity=gates, taints=gates)
-    settings = config_file.load(config, dict(entry.partition("=")[::2] for entry in label or ()))
+    settings = config_file.load(config, dict(map(_label, label or ())))
     catalog = _catalog(wiring.host(simulate, sim_dir, driver_root, host_driver_root, cgroup_root), settings)
     layout = layouts.choose(settings, consumable_capacity=gates)
     offers = layouts.offers(catalog, settings, layout)
@@ -70,6 +70,15 @@ def run(
         typer.echo(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=2))
     else:
         _show(catalog, offers, layout, simulated=bool(simulate))
+
+
+def _label(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([\w./-]+)=([\w.-]*)", text, re.ASCII)
+    if match is None:
+        raise typer.BadParameter(
+            "use KEY=VALUE, such as pool=a100, once for each label", param_hint="--label"
+        )
+    return match[1], match[2]
 
 
 def _catalog(host: Host, config: NodeConfig) -> Catalog:

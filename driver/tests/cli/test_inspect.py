@@ -39,7 +39,12 @@ def test_a_config_can_be_tried_for_a_label_on_a_cluster_without_the_gates(tmp_pa
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [((), "no usable NVIDIA driver"), (("--kubernetes", "new"), "use a release such as 1.34")],
+    [
+        ((), "no usable NVIDIA driver"),
+        (("--kubernetes", "new"), "use a release such as 1.34"),
+        (("--label", "pool:a"), "use KEY=VALUE"),
+        (("--label", "pool=a,spot=true"), "use KEY=VALUE"),
+    ],
 )
 def test_nothing_is_made_up(tmp_path, flags, message):
     result = aliquot("inspect", "--driver-root", tmp_path, *flags)
