@@ -1,28 +1,33 @@
 """What the cluster says of this node: its Node, its ResourceSlices, and what the API server supports."""
 
-import time
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 
 from aliquot.kube.client import Client, Json
 from aliquot.kube.mirror import Mirror
 from aliquot.kube.resources import Discovery
+from aliquot.plugin.device_plugins import DevicePlugins
 from aliquot.publish import catalog, features
 from aliquot.publish.catalog import Rivals
 from aliquot.publish.features import Features
 from aliquot.publish.slices import Pool
 
-# As long as the kubelet itself waits for a device plugin to come back.
-_RIVAL_GRACE_SECONDS = 300
-
 
 class ClusterView:
     def __init__(
-        self, api: Client, discovery: Discovery, pool: Pool, on_change: Callable[[], object]
+        self,
+        api: Client,
+        discovery: Discovery,
+        pool: Pool,
+        device_plugins: DevicePlugins,
+        on_change: Callable[[], object],
     ) -> None:
         self._api = api
         self._discovery = discovery
         self._pool = pool
+        self._device_plugins = device_plugins
+        self._mutex = threading.Lock()
         self._nodes = Mirror(
             "node",
             api,
@@ -42,7 +47,6 @@ class ClusterView:
         self.loops = [self._nodes.loop, self.slices.loop]
         self.features: Features | None = None
         self._probed_at_list = 0
-        self._rival_until: dict[str, float] = {}
 
     @property
     def node(self) -> Json | None:
@@ -59,15 +63,12 @@ class ClusterView:
         ]
 
     def rivals(self) -> Rivals:
-        """A device plugin is remembered, since a kubelet that restarts zeroes both counts for a while."""
-        node, now = self.node or {}, time.monotonic()
-        found = catalog.find_rivals(node, self.slices.items.values(), self._pool.driver_name)
-        self._rival_until = deadlines = {
-            name: now + _RIVAL_GRACE_SECONDS if some else self._rival_until.get(name, 0)
-            for name, some in catalog.gpu_counts(node.get("allocatable", {})).items()
-        }
-        recent = min((name for name, deadline in deadlines.items() if now < deadline), default="")
-        return replace(found, device_plugin_resource=found.device_plugin_resource or recent)
+        with self._mutex:  # Lest an older sight of the Node undo what a newer one has shown.
+            node = self.node
+            counts = catalog.gpu_counts(node or {})
+            seen = self._device_plugins.note(counts) if node else ()
+        found = catalog.find_rivals(node or {}, self.slices.items.values(), self._pool.driver_name)
+        return replace(found, stopped_resources=frozenset(name for name in seen if not counts[name]))
 
     def probe(self, *, force: bool = False) -> bool:
         """Again after each break in the watch, which may have been an upgrade. True on a change."""

@@ -30,6 +30,7 @@ from aliquot.model import device
 from aliquot.model.device import Catalog
 from aliquot.model.errors import AliquotError
 from aliquot.plugin.cluster import ClusterView
+from aliquot.plugin.device_plugins import DevicePlugins
 from aliquot.plugin.holdings import Holdings
 from aliquot.plugin.http import TEXT, HttpServer, Route
 from aliquot.plugin.offering import Offering
@@ -66,7 +67,8 @@ class Node:
         discovery = Discovery(api)
         toolkit = Toolkit(host, settings.bin_dir, settings.run_dir)
         limits = LimitEdits(host, settings.run_dir, settings.bin_dir, settings.mps_shm_dir)
-        cluster = ClusterView(api, discovery, settings.pool, self._cluster_changed)
+        device_plugins = DevicePlugins(settings.state_dir / "device-plugins.json")
+        cluster = ClusterView(api, discovery, settings.pool, device_plugins, self._cluster_changed)
         self.offering = Offering(settings, host, self.nvml, cluster, self.events, (toolkit, limits))
         holdings = Holdings(api, discovery, settings.pool, self.store, self.pods)
         self._publisher = Publisher(

@@ -1,5 +1,6 @@
 """Decides which GPUs this node manages, and how much of each tenants can have."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from aliquot.model.device import Abilities, Catalog, Enforcement, ManagedGpu
 from aliquot.model.gpu import Gpu, Inventory
 
 _ANONYMOUS_SHM_BRANCH = 580
+_COUNTS = ("capacity", "allocatable")
 
 
 @dataclass(frozen=True)
@@ -20,26 +22,24 @@ class Rivals:
     device_plugin_resource: str = ""
     dra_drivers: Mapping[str, str] = field(default_factory=dict)
     """GPU UUID to the name of the driver that lists it."""
+    stopped_resources: frozenset[str] = frozenset()
+    """Those that a device plugin has offered, and that the Node now lists as 0."""
 
 
-def gpu_counts(node_resources: Mapping[str, str]) -> dict[str, bool]:
-    """A device plugin's entries in a Node's `capacity` or `allocatable`, and whether each is above 0."""
+def gpu_counts(status: Json) -> dict[str, bool]:
+    """A device plugin's resources in a Node's `status`, and whether each is above 0."""
+    # While a device plugin is down its tenants run on, and the kubelet counts its GPUs in `capacity` alone.
+    listed = [status.get(key, {}) for key in _COUNTS]
     return {
-        name: quantity.parse(count) > 0
-        for name, count in node_resources.items()
+        name: any(quantity.parse(counts.get(name, "0")) > 0 for counts in listed)
+        for name in set().union(*listed)
         if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
     }
 
 
 def find_rivals(status: Json, slices: Iterable[Json], driver_name: str) -> Rivals:
     """From the Node's `status` and its ResourceSlices."""
-    # While a device plugin is down its tenants run on, and the kubelet counts its GPUs in `capacity` alone.
-    offered = [
-        name
-        for key in ("capacity", "allocatable")
-        for name, some in gpu_counts(status.get(key, {})).items()
-        if some
-    ]
+    offered = [name for name, some in gpu_counts(status).items() if some]
     listed = {
         value["string"].lower(): item["spec"]["driver"]
         for item in slices
@@ -88,6 +88,14 @@ def _withheld(gpu: Gpu, config: NodeConfig, rivals: Rivals) -> str:
         return (
             f"a device plugin offers {rivals.device_plugin_resource} on this node; remove it, "
             "or list the GPUs that it leaves alone under `gpus` in the config"
+        )
+    if rivals.stopped_resources and config.gpus is None:
+        names = sorted(rivals.stopped_resources)
+        removal = {key: dict.fromkeys(names) for key in _COUNTS}
+        patch = json.dumps({"status": removal}, separators=(",", ":"))
+        return (
+            f"a device plugin offered {', '.join(names)} on this node, and may come back; if it is gone for "
+            f"good, run `kubectl patch node NODE --subresource=status --type=merge -p '{patch}'`"
         )
     return ""
 

@@ -13,9 +13,16 @@ from aliquot.enforcement import mps_client
 from aliquot.enforcement.mailbox import Mailbox, Request, Status
 from aliquot.health.marks import Mark
 from aliquot.model.share import Moment, PreparedClaim
+from aliquot.plugin.device_plugins import Seen
 
 SAMPLES = Path(__file__).with_name("formats")
-TYPES = {"claim": PreparedClaim, "mps-request": Request, "mps-status": Status, "health": Mark}
+TYPES = {
+    "claim": PreparedClaim,
+    "mps-request": Request,
+    "mps-status": Status,
+    "health": Mark,
+    "device-plugins": Seen,
+}
 UID, GRANT = "9d4e1f7a-2b6c-4a83-b5d0-8c3e7f1a6b92", "3fa94c07d1b2e685"
 
 

@@ -1,16 +1,18 @@
-"""A device plugin's tenants keep their GPUs while it, or the kubelet, restarts."""
+"""A device plugin keeps its GPUs until an admin says that it has gone."""
 
-from types import SimpleNamespace
+import errno
+import json
+import re
 
 import pytest
 
 from aliquot.doctor.cluster import Cluster
-from aliquot.kube.resources import Discovery, ResourceApi
-from aliquot.plugin import cluster
-from aliquot.publish.slices import Pool
-from tests.plugin.running import Api, until
+from aliquot.kube.resources import ResourceApi
+from aliquot.plugin.device_plugins import DevicePlugins
+from aliquot.system import files
+from tests.plugin.running import until
 
-GPU = "nvidia.com/gpu"
+GPU, MIG = "nvidia.com/gpu", "nvidia.com/mig-1g.10gb"
 
 
 def node(capacity, allocatable):
@@ -19,45 +21,80 @@ def node(capacity, allocatable):
     return {"metadata": {"name": "node", "uid": "node"}, "status": status}
 
 
-@pytest.fixture
-def rival(monkeypatch):
-    """Sets the Node's counts at a moment, and gives the resource for which the plugin withholds GPUs."""
-    api, clock = Api(), SimpleNamespace()
-    api.put("nodes", node(None, None))
-    monkeypatch.setattr(cluster, "time", clock)
-    view = cluster.ClusterView(api, Discovery(api), Pool("node"), lambda: None)
-    view.loops[0].start()
-    until(lambda: view.node)
-
-    def at(seconds, *counts):
-        clock.monotonic = lambda: seconds
-        api.put("nodes", node(*counts))
-        until(lambda: (view.node["capacity"].get(GPU), view.node["allocatable"].get(GPU)) == counts)
-        return view.rivals().device_plugin_resource
-
-    yield at
-    view.loops[0].stop(0)
-    api.close()
+def verdict(plugin):
+    """Why the node's one GPU is withheld, or "" if it is offered."""
+    until(plugin.node.active)
+    catalog = plugin.node.catalog
+    [reason] = [*catalog.withheld.values(), *("" for _ in catalog.gpus)]
+    return reason
 
 
 @pytest.mark.parametrize(
     ("counts", "wanted"), [(("2", "2"), GPU), (("2", "0"), GPU), (("0", "0"), ""), ((None, None), "")]
 )
-def test_a_device_plugin_counts_until_the_kubelet_gives_it_up(rival, counts, wanted):
-    doctor = Cluster(Api(), ResourceApi("v1", (1, 34, 3)), "gpu.aliquot.dev", None)
+def test_at_first_sight_a_device_plugin_counts_until_the_kubelet_gives_it_up(api, make, counts, wanted):
+    doctor = Cluster(api, ResourceApi("v1", (1, 34, 3)), "gpu.aliquot.dev", None)
+    api.put("nodes", node(*counts))
 
-    assert rival(0, *counts) == doctor.rivals(node(*counts)).device_plugin_resource == wanted
+    reason = verdict(make().start())
 
-
-def test_it_is_remembered_through_a_restart_of_the_kubelet(rival):
-    rival(0, "2", "2")
-
-    assert [rival(seconds, "0", "0") for seconds in (1, 299, 300)] == [GPU, GPU, ""]
+    assert doctor.rivals(node(*counts)).device_plugin_resource == wanted
+    assert f"offers {wanted}" in reason if wanted else reason == ""
 
 
-def test_one_that_is_removed_is_waited_for_only_once(rival):
-    assert [rival(0, "2", "2"), rival(299, "2", "0"), rival(300, "0", "0")] == [GPU, GPU, ""]
+def test_it_is_remembered_through_a_reboot_until_its_resource_is_taken_off_the_node(api, make):
+    api.put("nodes", node("2", "2"))
+    before = make().start()
+    assert f"offers {GPU}" in verdict(before)
+    before.stop()
+    api.put("nodes", node("0", "0"))
+
+    after = make().start()
+    [patch] = re.findall(r"may come back.*kubectl patch node .* -p '(.*)'", verdict(after))
+    assert json.loads(patch) == {"status": {"capacity": {GPU: None}, "allocatable": {GPU: None}}}
+    api.put("nodes", node(None, None))
+
+    until(lambda: verdict(after) == "")
 
 
-def test_one_whose_resource_is_taken_off_the_node_is_forgotten_at_once(rival):
-    assert [rival(0, "2", "2"), rival(1, None, None), rival(2, "0", "0")] == [GPU, "", ""]
+def test_gpus_that_the_config_lists_are_offered_beside_one_that_has_stopped(api, make, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("{}")
+    api.put("nodes", node("2", "2"))
+    plugin = make(config_file=config).start()
+    assert f"offers {GPU}" in verdict(plugin)
+    api.put("nodes", node("0", "0"))
+    until(lambda: "may come back" in verdict(plugin))
+
+    files.write_atomic(config, b"gpus: [0]")
+    plugin.node.offering.loop.wake()
+
+    until(lambda: verdict(plugin) == "")
+
+
+def test_each_resource_is_forgotten_by_itself_and_for_good(tmp_path):
+    def after_restart(counts):
+        return DevicePlugins(tmp_path / "seen.json").note(counts)
+
+    assert after_restart({GPU: True, MIG: True}) == after_restart({GPU: False, MIG: False}) == {GPU, MIG}
+    assert after_restart({MIG: False}) == after_restart({GPU: False, MIG: False}) == {MIG}
+
+
+def test_a_damaged_file_stands_for_every_resource_that_the_node_lists(tmp_path):
+    (tmp_path / "seen.json").write_text("{")
+
+    assert DevicePlugins(tmp_path / "seen.json").note({GPU: False}) == {GPU}
+
+
+def test_what_a_full_disk_kept_from_being_written_is_remembered_and_written_later(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    memory = DevicePlugins(tmp_path / "seen.json")
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write_atomic", full)
+        assert memory.note({GPU: True}) == memory.note({GPU: False}) == {GPU}
+
+    memory.note({GPU: False})
+
+    assert DevicePlugins(tmp_path / "seen.json").note({GPU: False}) == {GPU}
