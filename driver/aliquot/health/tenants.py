@@ -8,9 +8,8 @@ from typing import NamedTuple, Protocol
 from aliquot.claims.preparer import SickGpu
 from aliquot.claims.service import Outcome
 from aliquot.config.node import Action, Policies
-from aliquot.kube.client import ApiError
 from aliquot.kube.events import Events
-from aliquot.kube.pods import Pod
+from aliquot.kube.pods import Pod, evict_and_tell
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import Overlap
 from aliquot.model.share import GrantKind, PreparedClaim
@@ -72,7 +71,8 @@ class Tenants:
         due = dict([*self._on_sick_gpus(policies), *self._refused(policies)])
         for pod, cause in due.items():
             if not pod.deleting:
-                self._remove(pod, cause)
+                spared = "" if pod.replaceable else "no controller is sure to recreate it"
+                evict_and_tell(self._evict, self._events, pod, cause, spared)
 
     def _on_sick_gpus(self, policies: Policies) -> Iterator[tuple[Pod, str]]:
         faults, now = self._node.gpu_faults(), self._clock()
@@ -106,15 +106,3 @@ class Tenants:
             if action is Action.EVICT and latest - first >= policies.grace_seconds:
                 waiting = (pod for pod in self._node.pods_using(claim) if pod.phase == "Pending")
                 yield from ((pod, f"the node refuses claim {claim.name}: {error}") for pod in waiting)
-
-    def _remove(self, pod: Pod, cause: str) -> None:
-        try:
-            if pod.replaceable:
-                self._evict(pod)
-                self._events.emit(pod.subject, "GpuPodEvicted", f"evicted: {cause}", key="evicted")
-                return
-            obstacle = "no controller is sure to recreate it"
-        except ApiError as error:
-            obstacle = str(error)
-        message = f"not evicted: {obstacle}. {cause}"
-        self._events.emit(pod.subject, "GpuEvictionFailed", message, key=obstacle)

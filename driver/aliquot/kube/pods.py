@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from aliquot.kube import client
-from aliquot.kube.client import Client, Json, NotFound
-from aliquot.kube.events import Subject
+from aliquot.kube.client import ApiError, Client, Json, NotFound
+from aliquot.kube.events import Events, Subject
 from aliquot.kube.mirror import Mirror
 from aliquot.model.allocation import ClaimRef
 
@@ -126,6 +126,21 @@ def evict(api: Client, pod: Pod, *, dry_run: bool = False) -> None:
         api.create(url, body, {"dryRun": "All"} if dry_run else None)
     except NotFound:
         return
+
+
+def evict_and_tell(send: Callable[[Pod], object], events: Events, pod: Pod, cause: str, spared: str) -> bool:
+    """Says whether the pod was evicted. `spared` is a reason not to try, or empty."""
+    obstacle = key = spared
+    if not spared:
+        try:
+            send(pod)
+        except ApiError as error:
+            obstacle, key = str(error), str(error.status)  # The wording can differ at each try.
+        else:
+            events.emit(pod.subject, "GpuPodEvicted", f"evicted: {cause}", key="evicted")
+            return True
+    events.emit(pod.subject, "GpuEvictionFailed", f"not evicted: {obstacle}. {cause}", key=key)
+    return False
 
 
 class NodePods:

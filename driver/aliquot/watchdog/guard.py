@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from aliquot.config.node import Action, Policies
-from aliquot.kube.client import ApiError
 from aliquot.kube.events import Events
-from aliquot.kube.pods import Pod
+from aliquot.kube.pods import Pod, evict_and_tell
 from aliquot.system.loops import Loop
 from aliquot.usage.sample import Sample
 from aliquot.watchdog import findings
@@ -67,20 +66,11 @@ class Watchdog:
 
     def _remove(self, finding: Finding) -> None:
         pod = finding.pod
-        if pod.controller in _PINNED_TO_NODE:
-            self._not_evicted(finding, f"its {pod.controller} would start it here again")
-            return
-        try:
-            self._evict(pod)
-        except ApiError as error:
-            self._not_evicted(finding, str(error))
-            return
-        self._evicted.add(pod.uid)
-        self._events.emit(pod.subject, "GpuPodEvicted", f"evicted: {finding.message}", key=finding.key)
-
-    def _not_evicted(self, finding: Finding, cause: str) -> None:
-        message = f"not evicted for {finding.reason}: {cause}"
-        self._events.emit(finding.pod.subject, "GpuEvictionFailed", message, key=finding.key)
+        spared = (
+            f"its {pod.controller} would start it here again" if pod.controller in _PINNED_TO_NODE else ""
+        )
+        if evict_and_tell(self._evict, self._events, pod, finding.message, spared):
+            self._evicted.add(pod.uid)
 
     def _report_hidden(self, sample: Sample) -> None:
         pids = {pid for usage in sample.gpus for pid in usage.hidden_pids}

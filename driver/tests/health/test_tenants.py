@@ -24,6 +24,7 @@ class World:
     def __init__(self):
         self.now, self.leading, self.rules, self.obstacle = 0, True, EVICT, None
         self.faults, self.pods, self.held, self.told, self.evicted = {}, {}, [], set(), []
+        self.keys = set()
         self.tenants = Tenants(self, self, self.evict, lambda: self.now)
 
     def add(self, name, gpu=None, kind=GrantKind.FRACTION, controller="ReplicaSet"):
@@ -58,8 +59,9 @@ class World:
     def active(self):
         return self.leading
 
-    def emit(self, subject, reason, message, **_):
+    def emit(self, subject, reason, message, key, **_):
         self.told.add((subject.name, reason))
+        self.keys.add((reason, key))
 
     def evict(self, pod):
         if self.obstacle:
@@ -125,6 +127,17 @@ def test_an_eviction_that_a_disruption_budget_forbids_is_tried_again(world):
     world.obstacle = None
 
     assert world.at(105) == ["tenant"]
+
+
+def test_an_outage_of_the_api_server_makes_one_event_however_its_errors_are_worded(world):
+    world.add("tenant", "gpu-a")
+    world.faults = {"gpu-a": "Xid 48"}
+
+    for now in (0, 100, 105, 110):
+        world.obstacle = ApiError(0, f"cannot reach the API server: <HTTPSConnection object at {now:#x}>")
+        world.at(now)
+
+    assert [reason for reason, _ in world.keys].count("GpuEvictionFailed") == 1
 
 
 def test_only_the_leader_acts(world):
