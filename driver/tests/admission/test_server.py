@@ -12,6 +12,12 @@ REQUEST = {"uid": "42", "kind": {"kind": "Pod"}, "object": {}}
 REVIEW = json.dumps({"apiVersion": "admission.k8s.io/v1", "request": REQUEST})
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A busy machine must not turn another answer into a timeout."""
+    monkeypatch.setattr(server, "_READ_SECONDS", 3600)
+
+
 def send(path, body=None, judge=lambda _: Verdict(), ready=True):
     async def exchange():
         async with TestClient(TestServer(server.application({"/mutate": judge}, lambda: ready))) as client:

@@ -1,6 +1,8 @@
 import json
+import queue
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -106,12 +108,29 @@ def test_a_bar_hides_neither_a_little_nor_the_last_free_part(used, reserved, pic
     assert pictures.bar(used, reserved, 100, width=4) == picture
 
 
-def test_a_plugin_that_hangs_or_talks_nonsense_costs_only_its_own_figures():
-    release = threading.Event()
+def test_a_plugin_that_hangs_or_talks_nonsense_costs_only_its_own_figures(monkeypatch):
+    release, workers = threading.Event(), queue.SimpleQueue()
+    caller, asked = threading.current_thread(), []
+
+    def answering(body):
+        workers.put(threading.current_thread())
+        return body
+
+    def monotonic():
+        """The second is up once the other two have been heard, however long that really takes."""
+        if threading.current_thread() is not caller:
+            return 0
+        asked.append(None)
+        if len(asked) == 2:
+            for _ in range(2):
+                workers.get().join()
+        return min(1, len(asked) - 1)
+
+    monkeypatch.setattr(usage, "time", SimpleNamespace(monotonic=monotonic))
     sources = {
         "hung": lambda: release.wait() and b"",
-        "odd": lambda: b"<html>",
-        "good": lambda: b'{"gpus":[],"claims":[]}',
+        "odd": lambda: answering(b"<html>"),
+        "good": lambda: answering(b'{"gpus":[],"claims":[]}'),
     }
 
     answers = usage.collect(sources, seconds=1)
