@@ -19,8 +19,6 @@ from aliquot.model.claim_config import ComputeMode
 from aliquot.model.cluster import Cluster
 from aliquot.model.errors import AliquotError
 
-_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-
 
 class Manifest(StrEnum):
     YAML = "yaml"
@@ -87,11 +85,11 @@ def run(
 
 
 def _metadata(name: str, namespace: str | None) -> dict[str, str]:
-    if len(name) > 253 or not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name):
+    if not options.is_dns_name(name):
         raise fields.invalid("--name", name, "lower-case letters, digits, '-' and '.', such as half-gpu")
     if namespace is None:
         return {"name": name}
-    if len(namespace) > 63 or not re.fullmatch(_LABEL, namespace):
+    if "." in namespace or not options.is_dns_name(namespace, 63):
         raise fields.invalid("--namespace", namespace, "lower-case letters, digits and '-', such as team-a")
     return {"name": name, "namespace": namespace}
 

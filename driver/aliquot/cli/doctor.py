@@ -19,8 +19,11 @@ from aliquot.kube.client import ApiError, Client, Json
 from aliquot.model import names
 from aliquot.model.errors import AliquotError
 from aliquot.placement import cel, devices, objects, offers
+from aliquot.plugin import settings as defaults
 
 _WIDEST = 130
+
+HostRoot = Annotated[Path, wiring.flag("host-root", "The host's /, as this process sees it.")]
 
 
 class Part(StrEnum):
@@ -44,14 +47,12 @@ def run(
     sim_dir: wiring.SimDir = None,
     driver_root: wiring.DriverRoot = Path("/"),
     host_driver_root: wiring.HostDriverRoot = None,
-    host_root: Annotated[Path, wiring.flag("host-root", "The host's /, as this process sees it.")] = Path(
-        "/"
-    ),
+    host_root: HostRoot = Path("/"),
     cgroup_root: wiring.CgroupRoot = wiring.CGROUP_ROOT,
     toolkit_dir: wiring.ToolkitDir = None,
-    kubelet_root: wiring.KubeletRoot = Path("/var/lib/kubelet"),
+    kubelet_root: wiring.KubeletRoot = defaults.KUBELET_ROOT,
     run_dir: wiring.RunDir = wiring.RUN_DIR,
-    cdi_dir: wiring.CdiDir = Path("/var/run/cdi"),
+    cdi_dir: wiring.CdiDir = defaults.CDI_DIR,
 ) -> None:
     """Check a cluster and a node, and say how to mend each finding."""
     signs = (kubelet_root / "plugins_registry", Path("/proc/driver/nvidia"))

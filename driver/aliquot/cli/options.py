@@ -8,7 +8,7 @@ import typer
 
 from aliquot.system.logs import LogLevel
 
-_SUBDOMAIN = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+_SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
 
 class Format(StrEnum):
@@ -16,9 +16,13 @@ class Format(StrEnum):
     JSON = "json"
 
 
+def is_dns_name(text: str, longest: int = 253) -> bool:
+    return len(text) <= longest and bool(_SUBDOMAIN.fullmatch(text))
+
+
 def _driver_name(value: str) -> str:
     # CDI adds the first letter to what Kubernetes asks of the name.
-    if len(value) > 63 or not re.fullmatch(_SUBDOMAIN, value) or not value[0].isalpha():
+    if not is_dns_name(value, 63) or not value[0].isalpha():
         raise typer.BadParameter(
             "use a lower-case DNS name of at most 63 characters, such as gpu.aliquot.dev"
         )
@@ -26,7 +30,7 @@ def _driver_name(value: str) -> str:
 
 
 def node_name(value: str | None) -> str | None:
-    if value is not None and (len(value) > 253 or not re.fullmatch(_SUBDOMAIN, value)):
+    if value is not None and not is_dns_name(value):
         raise typer.BadParameter("use the node's name as `kubectl get nodes` shows it")
     return value
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from aliquot.model import names
+from aliquot.model.errors import AliquotError
 from aliquot.placement import devices, matching
 from aliquot.placement.devices import Device
 from aliquot.placement.objects import Claim, Node, Plain, Pod, Result, Slice, Taint
@@ -58,6 +59,10 @@ class Cluster:
             self._add_taint(rule)
         for claim in lists.claims:
             self._add_claim(claim)
+
+    def require(self, node: str) -> None:
+        if node not in self.hosts:
+            raise AliquotError(f"there is no node {node}; `kubectl get nodes` lists them")
 
     def _add_slice(self, piece: Slice) -> None:
         spec = piece.spec

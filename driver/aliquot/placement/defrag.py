@@ -54,8 +54,8 @@ def report(reader: Reader, pod: Pod, *, unowned: bool, node: str = "") -> Report
             scheduled_on=pod.spec.node_name,
         )
     case = Case(pod, reader.cluster(pod, budgets=True))
-    if node and node not in case.cluster.hosts:
-        raise AliquotError(f"there is no node {node}; `kubectl get nodes` lists them")
+    if node:
+        case.cluster.require(node)
     plan = planner.plan(case, unowned=unowned, node=node)
     return Report(
         pod=str(pod),

@@ -43,9 +43,9 @@ class _Site:
         self.variants = [wanted for wanted in variants if all(slot.options for slot in wanted)]
         self.held = {
             device: [(amounts, self._holders(claim)) for claim, amounts in device.holdings]
-            for device in {
+            for device in dict.fromkeys(
                 each.device for wanted in self.variants for slot in wanted for each in slot.options
-            }
+            )
         }
         self.reasons = Counter(self.protected.values())
         staying = [pod for pod in prospect.host.pods if not pod.metadata.deletion_timestamp]

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import field
 
-from aliquot.model.errors import AliquotError
 from aliquot.model.quantity import MIB
 from aliquot.placement import occupancy, pictures, words
 from aliquot.placement.cluster import Cluster
@@ -25,8 +24,7 @@ class Report(Record, kw_only=True):
 def report(cluster: Cluster, driver: str, only: Sequence[str] = ()) -> Report:
     """From the API alone."""
     for name in only:
-        if name not in cluster.hosts:
-            raise AliquotError(f"there is no node {name}; `kubectl get nodes` lists them")
+        cluster.require(name)
     hosts = (host for host in cluster.hosts.values() if not only or host.name in only)
     nodes = [
         NodeReport(name=host.name, gpus=gpus) for host in hosts if (gpus := occupancy.gpus(host, driver))
