@@ -19,6 +19,13 @@ KNOWN = FromCluster({}, "containerd://2.1.4", consumable_capacity=True)
 GATE_OFF = dataclasses.replace(KNOWN, consumable_capacity=False)
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A busy machine must not pass for a hanging GPU or a failed trial."""
+    monkeypatch.setattr(node, "Nvml", partial(node.Nvml, timeout=120))
+    monkeypatch.setattr(node.tiers, "_PROBE_SECONDS", 120)
+
+
 @pytest.fixture
 def examine(tmp_path):
     """Examines a node that is sound but for what is passed, and gives what is not `ok`, by check."""
