@@ -106,12 +106,12 @@ class Nvml:
             with contextlib.suppress(NvmlFailure):
                 self._run("the driver", library, lambda nvml: nvml.nvmlShutdown(), self._timeout)
 
-    def call(self, lane: str, query: Callable[[Any], T], timeout: float | None = None) -> T:
+    def call(self, lane: str, query: Callable[[Any], T]) -> T:
         """Runs `query(pynvml)`. Calls in one `lane` take turns; `lane` also names the subject in errors."""
         library = self._library
         if library is None:
             raise NvmlFailure("NVML is not loaded")
-        return self._run(lane, library, query, timeout or self._timeout)
+        return self._run(lane, library, query, self._timeout)
 
     def on_gpu(self, gpu: Gpu, query: Callable[[Any, Any], T]) -> T:
         """Runs `query(pynvml, handle)`."""

@@ -10,9 +10,11 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
+from aliquot.claims import store
 from aliquot.claims.preparer import StateUnknown
 from aliquot.claims.recovery import Recovery
 from aliquot.config.node import NodeConfig, TierChoice
+from aliquot.enforcement import mps_client
 from aliquot.enforcement.tiers import Prober
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import AliquotError, Overlap
@@ -54,8 +56,8 @@ def test_specs_and_daemons_that_are_lost_come_back_as_they_were(stage, reboot, a
         mend(stage, plugin)
 
     assert {path.name: path.read_bytes() for path in stage.cdi.iterdir()} == specs
-    assert wait_until(lambda: stage.cap(claims[1][0]), PATIENCE)
-    assert stage.cap(claims[1][0]) <= 4096
+    assert wait_until(lambda: all(map(stage.outfitter.in_force, plugin.store.records())), PATIENCE)
+    assert 0 < stage.cap(claims[1][0]) <= 4096
 
 
 def test_claims_that_no_longer_fit_the_card_in_their_slot_lose_their_specs_and_can_still_end(stage):
@@ -279,7 +281,11 @@ def test_200_cycles_with_failing_writes_leave_the_node_as_it_was(stage, monkeypa
     assert (stage.leftovers(), stage.sim.status()) == ([], before)
 
 
-def test_a_daemon_that_is_slow_to_start_delays_no_other_claim_and_its_retry_starts_no_second(stage):
+def test_a_daemon_that_is_slow_to_start_delays_no_other_claim_and_its_retry_starts_no_second(
+    stage, monkeypatch
+):
+    monkeypatch.setattr(mps_client, "_READY_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr(store, "_LOCK_SECONDS", 2 * PATIENCE)
     plugin, slow = stage.plugin(), stage.claim(MPS, 4096)
     others = [stage.claim(KERNEL, 256) for _ in range(48)]
 

@@ -2,8 +2,8 @@ import pytest
 import yaml
 
 from aliquot.hardware.discovery import Scanner
-from aliquot.hardware.nvml import Nvml
 from aliquot.sim import control, simulate
+from tests.hardware.timeouts import PatientNvml
 
 
 class Machine:
@@ -12,11 +12,11 @@ class Machine:
     def __init__(self, folder):
         self.folder = folder
 
-    def build(self, base, timeout=30, **keys):
+    def build(self, base, **keys):
         self.base = base
         self.host = self.change(**keys)
         self.sim = control(str(self.folder / "profile.yaml"), self.folder)
-        self.scan = Scanner(self.host, Nvml(self.host, timeout)).scan
+        self.scan = Scanner(self.host, PatientNvml(self.host, self.sim)).scan
         return self
 
     def change(self, **keys):

@@ -92,7 +92,7 @@ def test_after_a_host_swap_the_same_slots_have_the_same_names(machine):
 
 @pytest.mark.parametrize(("fault", "cause"), [("lose", "lost"), ("hang", "has not answered")])
 def test_one_sick_gpu_is_reported_and_the_other_is_still_found(machine, fault, cause):
-    node = machine("l4x2", timeout=1)
+    node = machine("l4x2")
     first, _ = usual = node.scan().gpus
 
     getattr(node.sim, fault)(0)

@@ -6,11 +6,11 @@ import yaml
 from aliquot import sim
 from aliquot.config.node import APPLICATION_XIDS, NodeConfig
 from aliquot.hardware.discovery import Scanner
-from aliquot.hardware.nvml import Nvml
 from aliquot.health.marks import Marks
 from aliquot.health.monitor import PROBATION_SECONDS, Monitor
 from aliquot.model.share import Moment
 from aliquot.system import files
+from tests.hardware.timeouts import PatientNvml
 
 
 class Machine:
@@ -22,8 +22,8 @@ class Machine:
         self.restart()
         assert self.sick() == {}
 
-    def restart(self, timeout=30):
-        self.nvml = Nvml(self.host, timeout)
+    def restart(self):
+        self.nvml = PatientNvml(self.host, self.sim)
         self.scanner, self.marks = Scanner(self.host, self.nvml), Marks(self.folder / "health")
         self.monitor = Monitor(self.nvml, self.marks, self.now)
 
@@ -109,8 +109,6 @@ def test_a_lost_gpu_is_sick_until_it_is_back(machine, xid):
 
 
 def test_a_hanging_gpu_hides_no_other_gpus_fault(machine):
-    machine.restart(timeout=0.5)
-    machine.sick()
     machine.sim.hang(0)
     machine.sim.xid(1, 48)
     try:

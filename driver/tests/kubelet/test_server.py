@@ -106,6 +106,7 @@ def test_a_slow_call_for_each_pod_of_a_full_node_holds_up_no_probe_and_no_other_
 
 
 def test_the_health_stream_sends_every_device_again_on_each_change_and_by_itself(serve, monkeypatch):
+    monkeypatch.setattr("aliquot.kubelet.health._RESEND_SECONDS", 3600)
     served = serve()
     watch = served.channel.unary_stream(
         "/v1alpha1.DRAResourceHealth/NodeWatchResources",
@@ -116,8 +117,8 @@ def test_the_health_stream_sends_every_device_again_on_each_change_and_by_itself
         return {each.device.device_name: (each.health, each.message) for each in next(watch).devices}
 
     assert states() == dict.fromkeys(("gpu-a", "gpu-b"), (health_pb2.HEALTHY, ""))
-    monkeypatch.setattr("aliquot.kubelet.health._RESEND_SECONDS", 0.01)
     served.faults["gpu-b"] = "Xid 48"
+    monkeypatch.setattr("aliquot.kubelet.health._RESEND_SECONDS", 0.01)
     served.stream.changed()
     for _ in range(3):
         assert states() == {"gpu-a": (health_pb2.HEALTHY, ""), "gpu-b": (health_pb2.UNHEALTHY, "Xid 48")}

@@ -33,6 +33,7 @@ class Api:
         self.admit = lambda item: item
         """Sees each ResourceSlice before it is stored."""
         self._watches, self._numbers = defaultdict(list), itertools.count()
+        self._caller = threading.local()
         self.put("nodes", {"metadata": {"name": "node"}})
 
     def put(self, plural, item):
@@ -59,11 +60,12 @@ class Api:
         return list(self.objects[url.rpartition("/")[2]].values())
 
     def pages(self, url, params):
-        self._watches[url.rpartition("/")[2]].append(queue.Queue())
+        self._caller.watch = queue.Queue()
+        self._watches[url.rpartition("/")[2]].append(self._caller.watch)
         yield {"metadata": {"resourceVersion": "1"}, "items": self.items(url)}
 
     def watch(self, url, *_):
-        yield from iter(self._watches[url.rpartition("/")[2]][-1].get, None)
+        yield from iter(self._caller.watch.get, None)
 
     def create(self, url, body, params=None):
         plural = url.rpartition("/")[2]
@@ -89,9 +91,7 @@ class Api:
 
 
 class Plugin:
-    def __init__(self, folder, api, profile, **settings):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+    def __init__(self, folder, api, profile, port, **settings):
         places = {"run_dir": folder / "run", "kubelet_root": folder, "cdi_dir": folder / "cdi"}
         self.settings = Settings(**{"node_name": "node", "http_port": port, **places, **settings})
         self.node = Node(self.settings, sim.simulate(profile, folder), api)
@@ -133,7 +133,11 @@ def machine():
         cleanup.callback(api.close)
 
         def make(profile="t4x1", **settings):
-            plugin = Plugin(Path(folder), api, profile, **settings)
+            # Bound but not listening, which keeps the port from everyone but the plugin.
+            reserved = cleanup.enter_context(socket.socket())
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(("", 0))
+            plugin = Plugin(Path(folder), api, profile, reserved.getsockname()[1], **settings)
             cleanup.callback(plugin.stop)
             return plugin
 

@@ -6,12 +6,12 @@ import uuid
 
 from aliquot import sim
 from aliquot.hardware.discovery import Scanner
-from aliquot.hardware.nvml import Nvml
 from aliquot.kube.pods import Container, Pod
 from aliquot.model.allocation import Assignment, ClaimRef
 from aliquot.model.device import Abilities, Catalog, Enforcement, ManagedGpu
 from aliquot.model.share import Grant, GrantKind, Moment, PreparedClaim
 from aliquot.usage.sampler import Sampler
+from tests.hardware.timeouts import PatientNvml
 
 NO_SUCH_PID = 5_000_000  # Above the kernel's highest, so the simulator keeps these listed.
 
@@ -21,12 +21,11 @@ def container_id(pod, name):
 
 
 class Rig:
-    def __init__(self, folder, profile="l4x2", timeout=5):
+    def __init__(self, folder, profile="l4x2"):
         self.sim = sim.control(profile, folder / "sim")
         host = sim.simulate(profile, folder / "sim")
-        self.nvml = Nvml(host, timeout)
-        self.gpus = Scanner(host, Nvml(host)).scan().gpus
-        self.nvml.open()
+        self.nvml = PatientNvml(host, self.sim)
+        self.gpus = Scanner(host, self.nvml).scan().gpus
         self.managed = list(self.gpus)
         self.records, self.pods = [], {}
         self.proc, self.mps_root = folder / "proc", folder / "run/mps"

@@ -238,7 +238,7 @@ def test_queries_that_a_gpu_lacks_leave_figures_absent(tmp_path):
 
 @pytest.mark.parametrize(("fault", "cause"), [("lose", "lost"), ("hang", "has not answered")])
 def test_one_bad_gpu_does_not_stop_the_others(tmp_path, fault, cause):
-    rig = Rig(tmp_path, timeout=1)
+    rig = Rig(tmp_path)
     for gpu, name in enumerate(("bad", "good")):
         rig.claim(name, 1024, gpu=gpu)
         rig.pod(name, name)
