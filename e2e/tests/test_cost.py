@@ -162,13 +162,47 @@ def silences(folder):
     return lines
 
 
+def departures(folder):
+    """Nodes whose data ends at 00:57, each beside one that stays, as kube-state-metrics lists them."""
+    # For each listing: the node, the exporter, and from when to when.
+    stays = ("stays", "one", "00:00:00", "02:05:00")
+    cases = {
+        "scaled-down": [stays, ("node", "one", "00:00:00", "00:59:00")],
+        "name-reused": [
+            stays,
+            ("node", "one", "00:00:00", "00:59:00"),
+            ("node", "one", "01:25:00", "02:05:00"),
+        ],
+        "unscraped": [stays, ("node", "one", "00:00:00", "02:05:00")],
+        "lingered": [stays, ("node", "one", "00:00:00", "01:20:00")],
+        "upgraded": [stays, ("node", "one", "00:00:00", "00:59:00"), ("node", "one", "00:59:00", "02:05:00")],
+        "exporter-lost": [stays, ("node", "two", "00:00:00", "00:59:00")],
+    }
+    lines = []
+    for cluster, listings in cases.items():
+        recording = Recording(folder, cluster, A100, start=MIDNIGHT - 600)
+        recording.until(at("00:57:00"))
+        if cluster == "name-reused":
+            recording.until(at("01:30:00"), every=None).counters.unlink()
+            recording.restart()
+            recording.until(at("02:05:00"))
+        lines += recording.lines
+        for number, (node, exporter, start, end) in enumerate(listings):
+            page = (
+                f'kube_node_info{{node="{node}",kubelet_version="v1.34.{number}",system_uuid="{number}"}} 1'
+            )
+            for time in range(int(at(start)), int(at(end)), 60):
+                lines += prometheus.stamped(page, time, cluster=cluster, instance=exporter)
+    return lines
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cost")
     with skipped_if_unsupported():
         prometheus.program("prometheus")
     with prometheus.running(
-        folder, history=month_end(folder) + troubles(folder) + silences(folder)
+        folder, history=month_end(folder) + troubles(folder) + silences(folder) + departures(folder)
     ) as running:
         yield running
     shutil.rmtree(folder)
@@ -314,6 +348,25 @@ def test_a_silence_that_can_hide_a_tenant_is_reported(bill, cluster, unbilled):
     assert [
         (gap["kind"], gap["from"][5:10], gap["to"][5:10]) for gap in found if not gap["billed"]
     ] == unbilled
+
+
+@pytest.mark.parametrize(
+    ("cluster", "kind", "until"),
+    [
+        ("scaled-down", "removed", "02:00:00"),
+        ("name-reused", "removed", "01:30:00"),
+        *(
+            (cluster, "silent", "02:00:00")
+            for cluster in ("unscraped", "lingered", "upgraded", "exporter-lost")
+        ),
+    ],
+)
+def test_a_node_that_has_left_is_told_from_one_that_is_not_scraped(bill, cluster, kind, until):
+    result = bill(*FEBRUARY, cluster=cluster)
+
+    assert gaps(result) == [(kind, "node", "00:56:07", until)]
+    assert result["complete"] == (kind == "removed")
+    assert len(result["notes"]) == 1
 
 
 def test_a_job_before_a_first_scrape_is_billed_or_the_bill_is_incomplete(bill):
