@@ -16,7 +16,9 @@ from aliquot import sim
 from aliquot.config.node import NodeConfig
 from aliquot.hardware.discovery import Scanner
 from aliquot.hardware.nvml import Nvml
+from aliquot.model import cluster as cluster_model
 from aliquot.model import quantity, template
+from aliquot.model.ask import Ask
 from aliquot.model.device import Abilities, Catalog, Enforcement
 from aliquot.publish import catalog, layout, slices
 from aliquot.publish.features import Features
@@ -90,9 +92,7 @@ def add_node(api: Api, manifest: Object, profile: str, **options: Any) -> None:
 
 def claim(name: str, *, gpus: int = 1, mib: int | None = None) -> Object:
     """What `aliquot claim --gpus N` or `--memory SIZE` asks for."""
-    return builders.claim(name) | {
-        "spec": template.build(template.Ask(mib, gpus=gpus), template.Cluster()).spec
-    }
+    return builders.claim(name) | {"spec": template.build(Ask(mib, gpus=gpus), cluster_model.Cluster()).spec}
 
 
 def pod(name: str, *claims: str, requests: Mapping[str, str] | None = None, **spec: Any) -> Object:
