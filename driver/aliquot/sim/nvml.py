@@ -72,9 +72,6 @@ class Library:
     def nvmlInit(self) -> None:
         self.users += 1
 
-    def nvmlInitWithFlags(self, flags: int) -> None:
-        self.users += 1
-
     def nvmlShutdown(self) -> None:
         self.users -= 1
 
@@ -186,7 +183,7 @@ class Nvml:
         return getattr(device, name)(*arguments[1:], **keywords)
 
     def _check_driver(self, name: str, machine: Machine, faults: list[str]) -> None:
-        library, starting = self._library, name.startswith("nvmlInit")
+        library, starting = self._library, name == "nvmlInit"
         if not starting and not library.users:
             raise pynvml.NVMLError_Uninitialized()
         if name != "nvmlShutdown" and "driver-removed" in faults:

@@ -56,9 +56,6 @@ class Device:
     def nvmlDeviceGetName(self) -> str:
         return f"{self.gpu.name} MIG {self.instance.profile}" if self.instance else self.gpu.name
 
-    def nvmlDeviceGetIndex(self) -> int:
-        return self._whole().index
-
     def nvmlDeviceGetMinorNumber(self) -> int:
         return self._whole().minor
 
@@ -73,11 +70,6 @@ class Device:
 
     def nvmlDeviceGetPciInfo(self) -> Any:
         return _pci_info(self._whole().pci)
-
-    nvmlDeviceGetPciInfo_v3 = nvmlDeviceGetPciInfo
-
-    def nvmlDeviceGetNumaNodeId(self) -> int:
-        raise pynvml.NVMLError_NotSupported()
 
     def nvmlDeviceGetComputeMode(self) -> int:
         return int(getattr(pynvml, f"NVML_COMPUTEMODE_{self.gpu.compute_mode}"))
@@ -136,9 +128,6 @@ class Device:
         _require(self.instance is not None)
         return 0
 
-    def nvmlDeviceGetEccMode(self) -> list[int]:
-        return [1, 1]
-
     def nvmlDeviceGetTotalEccErrors(self, error_type: int, counter_type: int) -> int:
         uncorrected = error_type == pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
         return self._number("ecc-double" if uncorrected else "ecc-single")
@@ -170,10 +159,6 @@ class Device:
     def nvmlDeviceGetMPSComputeRunningProcesses(self) -> list[Process]:
         return self._processes(("client",))
 
-    nvmlDeviceGetComputeRunningProcesses_v3 = nvmlDeviceGetComputeRunningProcesses
-    nvmlDeviceGetGraphicsRunningProcesses_v3 = nvmlDeviceGetGraphicsRunningProcesses
-    nvmlDeviceGetMPSComputeRunningProcesses_v3 = nvmlDeviceGetMPSComputeRunningProcesses
-
     def nvmlDeviceGetProcessUtilization(self, since_us: int) -> list[Any]:
         _require(self.gpu.instances is None)
         now, busy = time.time_ns() // 1000, self._busy()
@@ -189,12 +174,6 @@ class Device:
 
     def nvmlDeviceGetPowerUsage(self) -> int:
         return self._whole().watts * (15000 + 850 * self._load()) // 100
-
-    def nvmlDeviceGetEnforcedPowerLimit(self) -> int:
-        return self._whole().watts * 1000
-
-    def nvmlDeviceGetTemperature(self, sensor: int) -> int:
-        return 32 + self._load() * 2 // 5
 
     def _whole(self) -> Gpu:
         if self.instance is not None:
