@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from aliquot.model import device as devices
-from aliquot.model import quantity
+from aliquot.model import quantity, refusals
 from aliquot.model.allocation import Assignment
-from aliquot.model.claim_config import ComputeMode, GpuConfig
+from aliquot.model.claim_config import ComputeMode
 from aliquot.model.device import Catalog, Device, DeviceType, Enforcement
 from aliquot.model.errors import AliquotError
 from aliquot.model.share import Grant, GrantKind, MpsRole
@@ -17,12 +17,15 @@ from aliquot.model.share import Grant, GrantKind, MpsRole
 
 def grants(uid: str, assignments: Sequence[Assignment], catalog: Catalog) -> tuple[Grant, ...]:
     planned = []
+    counts = Counter(asked.request for asked in assignments)
     for asked in assignments:
         try:
-            planned.append(_grant(uid, asked, catalog))
+            grant = _grant(uid, asked, catalog)
+            # The hook sees to shares that meet in a container in any other way.
+            refusals.check_one_pipe(counts[asked.request], grant.compute_mode, grant.enforcement)
         except AliquotError as error:
             raise AliquotError(f"request {asked.request}: {error}") from error
-    _check_one_pipe(planned)
+        planned.append(grant)
     return tuple(planned)
 
 
@@ -60,7 +63,7 @@ def _grant(uid: str, asked: Assignment, catalog: Catalog) -> Grant:
     if asked.admin_access:
         return replace(whole, kind=GrantKind.ADMIN, memory_mib=0)
     if device.mig:
-        check_mig_config(asked.config, device.memory_mib)
+        refusals.check_mig_config(asked.config, device.memory_mib)
         return replace(whole, kind=GrantKind.MIG, enforcement=Enforcement.HARDWARE)
     share = min(asked.consumed_mib or device.memory_mib, device.memory_mib)
     # The capacity may have moved by a server's worth since the claim was allocated.
@@ -88,15 +91,6 @@ def _find(name: str, catalog: Catalog) -> Device:
         f"unknown device {name}; this node has {', '.join(catalog.gpus)}. "
         "Delete the pod and its claim to have them scheduled again"
     )
-
-
-def check_mig_config(config: GpuConfig, memory_mib: int) -> None:
-    bursts = config.limit_mib(memory_mib) > memory_mib
-    if bursts or config.compute_percent or config.compute_mode is ComputeMode.SM_SHARING:
-        raise AliquotError(
-            "a MIG instance has fixed memory and compute; leave out memoryLimit and computePercent, "
-            "and use computeMode time-slicing"
-        )
 
 
 def _fraction(grant: Grant, device: Device, catalog: Catalog) -> Grant:
@@ -150,15 +144,3 @@ def _on_mps(grant: Grant, catalog: Catalog) -> Grant:
     if grant.memory_mib <= catalog.mps_server_mib:
         raise AliquotError(f"a share must exceed the {catalog.mps_server_mib}Mi that its MPS server takes")
     return replace(grant, mps=MpsRole.PRIVATE, limit_mib=grant.memory_mib - catalog.mps_server_mib)
-
-
-def _check_one_pipe(planned: Sequence[Grant]) -> None:
-    """The devices of one request always meet in one container. The hook sees to all other meetings."""
-    counts = Counter(grant.asked.request for grant in planned)
-    for grant in planned:
-        if counts[grant.asked.request] > 1 and grant.mps not in (None, MpsRole.EVICTION):
-            raise AliquotError(
-                f"request {grant.asked.request}: it gives one container {counts[grant.asked.request]} shares "
-                "under MPS, but a process can use only one MPS pipe; use count: 1 and a request for each "
-                "container, or select GPUs whose `enforcement` is kernel and use time-slicing"
-            )
