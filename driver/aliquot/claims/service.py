@@ -41,13 +41,13 @@ class ClaimService:
         self._preparer = preparer
         self._specs = specs
         self._status = status
-        self.prepares = prepares
+        self._prepares = prepares
         self.listeners: list[Callable[[Outcome], object]] = []
         """Called on the thread of the call, so they must be quick."""
 
     def prepare(self, claim: ClaimRef) -> list[tuple[Grant, str]]:
         """Each grant with its CDI device. The smallest comes last, so that its variables are those seen."""
-        with self.prepares.urgent(), self._operation("prepare", claim):
+        with self._prepares.urgent(), self._operation("prepare", claim):
             assignments = self._source.assignments(self._source.get_patiently(claim))
             record = self._preparer.prepare(claim, assignments)
             self._status.publish(Standing(record, in_force=True))

@@ -37,7 +37,7 @@ def attach(node: Node, sampler: Sampler) -> None:
         operations,
         catalog=lambda: node.catalog,
         leading=node.active,
-        prepares=node.claims.prepares,
+        prepares=node.prepares,
     )
 
     def note(sample: Sample) -> None:
