@@ -1,6 +1,7 @@
 """What a node offers as its config, its labels and its neighbours change under running tenants."""
 
 import itertools
+import shlex
 
 import pytest
 
@@ -207,6 +208,29 @@ def test_gpus_that_another_offers_are_withheld_with_the_reason(cluster, driver, 
     driver.write_config({"gpus": [second["attributes"]["uuid"]]})
     wait_offered(driver, "shared")
     assert driver.devices()[0]["name"] == second["name"]
+
+
+def test_a_stopped_device_plugin_holds_the_gpus_until_the_events_command_is_run(
+    cluster, driver, device_plugin
+):
+    def doctor():
+        return cluster.run("aliquot", "doctor", "--only=cluster", "--output=json", check=False).stdout
+
+    driver.use(L4S, config={})
+    device_plugin("2")
+    wait_offered(driver)
+    driver.plugin.kill()
+    device_plugin("0")
+    driver.start_plugin()
+
+    command = node_event(cluster, "may come back").split("`")[1]
+    assert driver.devices() == []
+    assert "a stopped device plugin has left nvidia.com/gpu" in doctor()
+
+    cluster.run(*shlex.split(command.replace("NODE", NODE_NAME)))
+
+    wait_offered(driver, "shared", "shared")
+    assert "nothing else offers the GPUs" in doctor()
 
 
 @pytest.mark.gpus("a100-mig")

@@ -250,6 +250,13 @@ def _competitors(cluster: Cluster, node: Json) -> Finding:
             "Aliquot takes only GPUs listed under `gpus`",
             "remove the device plugin from the node, or make sure that it offers none of the listed GPUs",
         )
+    # Whether the plugin has seen them above 0 is in its own state, so an empty offer stands for that.
+    if (stopped := catalog.gpu_counts(node["status"])) and not cluster.devices(node["metadata"]["name"]):
+        return warning(
+            f"a stopped device plugin has left {', '.join(sorted(stopped))} on the Node, "
+            "and Aliquot withholds the GPUs if it saw that plugin run",
+            "if it is gone for good, run the command in the node's GpuWithheld event",
+        )
     return ok("nothing else offers the GPUs")
 
 
