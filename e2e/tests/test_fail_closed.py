@@ -94,6 +94,10 @@ def test_no_container_starts_on_a_dead_daemon_and_a_new_one_limits_the_old_conta
 
     node.mps.stop()
     node.sim("kill-mps")
+    wait_for(
+        lambda: not any(ns.get("ResourceClaim", name)["status"].get("devices") for name in tiers),
+        "the statuses to drop their limits",
+    )
     ns.create(claim("new", "4Gi", MPS + 2))
     for pod in [grabber(ns, f"{name}-late", name) for name in tiers]:
         assert "its MPS daemon does not answer" in refusal_to_start(ns, pod)
@@ -108,6 +112,7 @@ def test_no_container_starts_on_a_dead_daemon_and_a_new_one_limits_the_old_conta
     for name in tiers:
         wait_for(partial(is_served_again, name), f"a daemon for {name}", ignoring=(HarnessError,))
     assert before == {"private": 4064, "shared": 4096, "namespace": 4096}
+    assert {name: tier_of(ns, name) for name in tiers} == tiers
 
 
 def test_teardown_ends_a_leftover_clients_work_before_its_server_and_spares_the_neighbours(node, ns):
