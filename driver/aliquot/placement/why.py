@@ -76,6 +76,7 @@ def explain(case: Case, driver: str) -> Report:
 def _still_waiting(pod: Pod) -> Iterator[str]:
     if message := pod.condition("PodScheduled").message:
         yield f"at its last try, the scheduler said: {message}"
+        yield "it tries again in about five minutes at the latest; a pod that is made anew is tried at once"
     else:
         yield f"it is yet to be tried; if that lasts, check that the scheduler {pod.spec.scheduler_name} runs"
 

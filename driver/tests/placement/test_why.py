@@ -1,9 +1,12 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from aliquot.config.node import NodeConfig, Split
 from aliquot.placement import planner, why
+from aliquot.placement.diagnosis import Case
+from aliquot.placement.objects import Condition, PodStatus
 from e2e import fleet
 from e2e.harness import DRIVER, builders
 from tests.placement.world import GIB, World, gpus, memory, wants
@@ -216,6 +219,19 @@ def test_what_blocks_every_node_is_said_once(claim, options, blocker):
     assert (answer.state, answer.summary) == ("waiting", "cannot be scheduled anywhere")
     [said] = answer.blockers
     assert blocker in said
+
+
+def test_a_pod_that_fits_but_waits_is_told_what_the_scheduler_will_do():
+    case = World().case(gpus(1))
+    [untried] = why.explain(case, DRIVER).notes
+    refusal = Condition("PodScheduled", "False", message="cannot allocate all claims")
+    tried = structs.replace(case.pod, status=PodStatus("Pending", (refusal,)))
+
+    said, remedy = why.explain(Case(tried, case.cluster), DRIVER).notes
+
+    assert "yet to be tried" in untried
+    assert said.endswith("the scheduler said: cannot allocate all claims")
+    assert "five minutes" in remedy
 
 
 def test_a_count_that_stalls_the_scheduler_is_warned_of():
