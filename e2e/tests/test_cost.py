@@ -407,7 +407,7 @@ def test_mistakes_in_reaching_prometheus_name_their_cause(cost, server):
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         for flag, message in {
-            f"--prometheus=http://me:secret@{address}": f"at http://{address}: Connection refused",
+            f"--prometheus=http://me:secret@{address}": f"at http://{address}: Connection refused; check",
             f"--prometheus={address}": "such as http://",
             f"--prometheus={server.url}/graph": "the URL that comes before /api/v1/query",
             "--match=team=search": "would not add up",

@@ -78,7 +78,10 @@ class Prometheus:
             raise AliquotError(f"no secure connection to {self.url}: {error}; check --ca-file") from error
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error.__cause__, "strerror", None) or error
-            raise AliquotError(f"cannot reach Prometheus at {self.url}: {cause}") from error
+            raise AliquotError(
+                f"cannot reach Prometheus at {self.url}: {cause}; check --prometheus, "
+                "and use `kubectl port-forward` for one that is inside the cluster"
+            ) from error
         if response.status in (401, 403):
             raise AliquotError(
                 f"{self.url} refused the query with {response.status}; give --token-file or --header, "

@@ -82,22 +82,33 @@ def _from_kubeconfig(paths: str, context: str | None) -> Access:
     settings: Any = client.Configuration()
     try:
         documents = config.kube_config.KubeConfigMerger(paths).config_files.values()
-        # kubectl takes the first file's current context. Left to itself, this library takes the last one's.
-        context = context or next(filter(None, (each.get("current-context") for each in documents)), None)
-        if documents and not context:
-            raise AliquotError(f"{paths} has no current context; name one with --context")
-        config.load_kube_config(paths, context, settings)
+        chosen = _context_in(paths, list(documents), context)
+        config.load_kube_config(paths, chosen["name"], settings)
     except (config.ConfigException, OSError, yaml.YAMLError) as error:
         raise AliquotError(f"no access to a cluster ({error}); set KUBECONFIG, or run in a pod") from error
-    except (TypeError, AttributeError, UnicodeDecodeError) as error:
+    except (TypeError, AttributeError, KeyError, UnicodeDecodeError) as error:
         raise AliquotError(f"no access to a cluster ({paths} is no kubeconfig); check the path") from error
     settings.connection_pool_maxsize, settings.socket_options = _CONNECTIONS, _SOCKET_OPTIONS
-    chosen = next(
-        entry for each in documents for entry in each.get("contexts") or () if entry["name"] == context
-    )
     return Access(
         settings.host,
         rest.RESTClientObject(settings).pool_manager,
         lambda: {auth["key"]: auth["value"] for auth in settings.auth_settings().values() if auth["value"]},
         chosen["context"].get("namespace") or "default",
     )
+
+
+def _context_in(paths: str, documents: list[Any], name: str | None) -> Any:
+    if not documents:
+        raise AliquotError(
+            f"no access to a cluster (there is no file {paths}); "
+            "name a kubeconfig with --kubeconfig or KUBECONFIG, or run in a pod"
+        )
+    # kubectl takes the first file's current context. Left to itself, the library takes the last one's.
+    name = name or next(filter(None, (each.get("current-context") for each in documents)), None)
+    listed = [entry for each in documents for entry in each.get("contexts") or ()]
+    if chosen := next((entry for entry in listed if entry["name"] == name), None):
+        return chosen
+    lacking = f"no context {name}" if name else "no current context"
+    known = ", ".join(entry["name"] for entry in listed)
+    remedy = f"name one of these with --context: {known}" if known else "check the path"
+    raise AliquotError(f"{paths} has {lacking}; {remedy}")

@@ -154,7 +154,8 @@ class Client:
             )
         except urllib3.exceptions.HTTPError as error:
             cause = error.__cause__ or error
-            raise ApiError(0, f"cannot reach the API server at {self._host}: {cause}") from error
+            remedy = "check that it runs, and that this is the cluster that you mean"
+            raise ApiError(0, f"cannot reach the API server at {self._host}: {cause}; {remedy}") from error
         if response.status >= 300:
             raise _failure(response)
         return response

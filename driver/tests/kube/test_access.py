@@ -75,6 +75,13 @@ def test_a_context_can_be_named_where_none_is_current(tmp_path):
         reached(path, None)
 
 
+def test_an_unknown_context_or_file_is_named_with_the_remedy(tmp_path):
+    with pytest.raises(AliquotError, match="no context tset; name one of these with --context: test"):
+        reached(kubeconfig(tmp_path, "test"), "tset")
+    with pytest.raises(AliquotError, match=r"there is no file .*absent.*--kubeconfig"):
+        reached(str(tmp_path / "absent"), None)
+
+
 def test_a_named_context_is_not_passed_over_for_the_pods_own_cluster(account, monkeypatch):
     monkeypatch.setattr(access, "SERVICE_ACCOUNT", account)
     monkeypatch.delenv("KUBECONFIG", raising=False)
