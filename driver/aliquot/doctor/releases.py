@@ -56,6 +56,8 @@ def scheduler(version: Version, *, consumable_capacity: bool) -> list[Finding]:
                 "upgrade to 1.35 or later",
             )
         )
+    if consumable_capacity:
+        found.append(ok("in a burst of pods a share can be counted twice, and a pod that fits then waits"))
     if consumable_capacity and version[:2] < (1, 37):
         found.append(ok("before 1.37, distinctAttribute does not keep three or more shares on separate GPUs"))
     return found or [ok(f"no fault is known in {show(version)}")]

@@ -155,6 +155,7 @@ def test_scheduler_faults_name_the_release_that_mends_them(release, gate, upgrad
     found = releases.scheduler(releases.parse(release), consumable_capacity=gate)
 
     assert [each.remedy.split()[2] for each in found if each.level != "ok"] == upgrades
+    assert any("counted twice" in each.message for each in found) == gate
 
 
 @pytest.mark.parametrize(
