@@ -80,7 +80,8 @@ def pytest_collection_modifyitems(items):
         return seen.setdefault(value, len(seen))
 
     def order(item):
-        if "cluster" not in item.fixturenames and "module_cluster" not in item.fixturenames:
+        # `cluster` brings `flavour` with it, which a parameter of that name does not.
+        if not {"flavour", "module_cluster"} & set(item.fixturenames):
             return (-1, 0, 0)
         gpus = item.get_closest_marker("gpus")
         return (rank(flavour_of(item)), rank(item.parent), rank((item.parent, repr(gpus))))
