@@ -273,7 +273,7 @@ def test_after_a_reboot_onto_other_cards_pods_come_back_capped(cluster, driver, 
     driver.start_plugin(wait=False)
     cluster.restart_kubelet()
 
-    # With ResourceHealthStatus on, this kubelet can no longer write their status: see docs/operations.md.
+    # With ResourceHealthStatus on, this kubelet can no longer write their status: see docs/compatibility.md.
     for pod in pods:
         wait_for(
             partial(ns.fits, pod, 2000), f"{pod} to run again", ignoring=(HarnessError, WebSocketException)
