@@ -37,6 +37,9 @@ class Specs:
         }
         return files.write_if_changed(self._path(record.claim.uid), msgspec.json.encode(spec))
 
+    def exists(self, uid: str) -> bool:
+        return self._path(uid).exists()
+
     def remove(self, uid: str) -> None:
         self._path(uid).unlink(missing_ok=True)
 

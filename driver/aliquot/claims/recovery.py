@@ -48,13 +48,14 @@ class Recovery:
         self._remove_unfinished()
         standings, self.unsettled = [], False
         for known in self._store.records():
-            standing = Standing(known, in_force=False)
+            record: PreparedClaim | None = known
             with self._about(known.claim):
-                if (record := self._preparer.mend(known.claim.uid)) is None:
-                    continue
-                standing = Standing(record, self._outfitter.in_force(record))
-                self.unsettled |= not standing.in_force
-            standings.append(standing)
+                record = self._preparer.mend(known.claim.uid)
+            if record:
+                # Judged by what is on the node: a mend that fails takes no limit away.
+                set_up = self._outfitter.specs.exists(record.claim.uid)
+                standings.append(Standing(record, set_up and self._outfitter.in_force(record)))
+                self.unsettled |= set_up and not standings[-1].in_force
         self._publish_status(standings)
 
     def rebuild(self) -> None:

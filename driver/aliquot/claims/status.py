@@ -36,6 +36,7 @@ class StatusWriter:
         self._mutex = threading.Lock()
         self._pending: dict[str, tuple[Standing, float]] = {}
         self._shown: dict[str, Standing] = {}
+        self._leading = False
         self.loop = Loop("status", self._flush, interval=3600)
 
     def publish(self, standing: Standing) -> None:
@@ -48,7 +49,9 @@ class StatusWriter:
     def catch_up(self, standings: Sequence[Standing]) -> None:
         """Publishes those that this process has not, as after a restart or the death of a daemon."""
         with self._mutex:
-            shown, self._shown = self._shown, {each.record.claim.uid: each for each in standings}
+            # Only the leader calls this, and the one before it may have overwritten what we wrote.
+            shown = self._shown if self._leading else {}
+            self._shown, self._leading = {each.record.claim.uid: each for each in standings}, True
         for standing in standings:
             if shown.get(standing.record.claim.uid) != standing:
                 self.publish(standing)

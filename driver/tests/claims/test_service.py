@@ -10,6 +10,7 @@ from aliquot.claims.service import ClaimService
 from aliquot.claims.status import StatusWriter
 from aliquot.kube.client import ApiError
 from aliquot.model.errors import AliquotError
+from aliquot.model.gpu import Inventory
 from aliquot.model.names import DRIVER_NAME
 from aliquot.system.loops import wait_until
 from aliquot.system.precedence import Precedence
@@ -148,6 +149,27 @@ def test_the_status_shows_no_limit_for_a_claim_that_cannot_be_served_after_a_reb
     node.mend()
 
     assert wait_until(lambda: not node.shown(), PATIENCE)
+
+
+def test_trouble_in_recovery_does_not_withdraw_a_limit_that_holds(node, stage):
+    standings = []
+    node.service.prepare(node.claim)
+    stage.inventory = Inventory(problem="the driver is being replaced")
+
+    Recovery(node.plugin.store, stage.outfitter, node.plugin, None, standings.extend).mend()
+
+    assert [each.in_force for each in standings] == [True]
+
+
+def test_a_new_leader_restores_a_status_that_the_old_one_withdrew(node):
+    node.status.loop.start()
+    node.service.prepare(node.claim)
+    before = wait_until(node.shown, PATIENCE) and node.shown()
+    node.server.claims[node.claim.name]["status"]["devices"] = []
+
+    node.mend()
+
+    assert wait_until(lambda: node.shown() == before, PATIENCE)
 
 
 def test_the_status_of_a_claim_that_has_moved_to_another_node_is_left_alone(node):
