@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import threading
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import structlog
 
 from aliquot.hardware.host import Host
 from aliquot.model.errors import AliquotError
@@ -17,11 +19,14 @@ from aliquot.model.gpu import Gpu, Inventory, MigInstance
 from aliquot.system import commands, files
 from aliquot.system.commands import CommandFailed
 
+log = structlog.get_logger()
+
 Edits = dict[str, list[Any]]
 """A CDI `containerEdits` object."""
 
 MPS_CONTAINER_PIPE = "/tmp/nvidia-mps"
 _TIMEOUT_SECONDS = 15
+_RETRY_SECONDS = 300
 _HOOK = "nvidia-cdi-hook"
 _NO_DEVICE = "none"
 _EDIT_KINDS = ("env", "deviceNodes", "mounts", "hooks", "additionalGids")
@@ -38,6 +43,8 @@ class Toolkit:
         self._generated_for: tuple[object, ...] | None = None
         self._common: Edits = {}
         self._by_uuid: dict[str, Edits] = {}
+        self._reduced_at: float | None = None
+        """When the edits were made, if nvidia-ctk could then list no GPU."""
 
     def refresh(self, inventory: Inventory) -> None:
         """Generates again if the driver or the GPUs have changed, so that Prepare doesn't have to."""
@@ -45,7 +52,9 @@ class Toolkit:
         uvm = self._host.driver.dev_root / "dev/nvidia-uvm"
         with self._mutex:
             key = (inventory.driver, [(g.uuid, g.minor, g.mig_enabled) for g in gpus])
-            if not gpus or ((*key, _device_numbers(uvm)) == self._generated_for and self._hook.exists()):
+            current = (*key, _device_numbers(uvm)) == self._generated_for and self._hook.exists()
+            retry = self._reduced_at is not None and time.monotonic() >= self._reduced_at + _RETRY_SECONDS
+            if not gpus or (current and not retry):
                 return
             files.write_if_changed(self._hook, self.program(_HOOK).read_bytes(), mode=0o755)
             if not uvm.exists():
@@ -104,8 +113,9 @@ class Toolkit:
             raise AliquotError(
                 "nvidia-ctk did not print a CDI spec in JSON; use release 1.17 or later"
             ) from error
+        self._reduced_at = time.monotonic() if _NO_DEVICE in listed else None
         if _NO_DEVICE in listed:
-            # Enough for CUDA. Only graphics needs the nodes under /dev/dri, which are then left out.
+            log.warning("nvidia-ctk lists no GPU; until it does, new containers get CUDA but not /dev/dri")
             listed = {gpu.uuid: {"deviceNodes": [self._node(gpu)]} for gpu in gpus}
         self._common, self._by_uuid = common, listed
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from structlog.testing import capture_logs
 
 from aliquot.hardware.toolkit import Toolkit
 from aliquot.model.errors import AliquotError
@@ -57,6 +58,27 @@ def test_a_lost_gpu_does_not_keep_edits_from_the_other(machine):
     assert common == usual_common
     assert own["deviceNodes"] == [{key: usual["deviceNodes"][0][key] for key in ("path", "hostPath")}]
     assert tools.edits(inventory, lost, None)[1]["deviceNodes"][0]["path"] == f"/dev/nvidia{lost.minor}"
+
+
+def test_edits_that_lack_the_graphics_nodes_are_reported_and_replaced_in_time(machine, monkeypatch):
+    node = machine("l4x2")
+    tools, inventory = toolkit(node), node.scan()
+    full = toolkit(node).edits(inventory, inventory.gpus[1], None)
+
+    def edits():
+        tools.refresh(inventory)
+        return tools.edits(inventory, inventory.gpus[1], None)
+
+    node.sim.lose(0)
+    with capture_logs() as logged:
+        reduced = edits()
+    node.sim.recover()
+    assert "/dev/dri" in logged[0]["event"]
+    assert edits() == reduced != full
+
+    monkeypatch.setattr("aliquot.hardware.toolkit._RETRY_SECONDS", 0)
+
+    assert edits() == full
 
 
 def test_a_missing_toolkit_is_named_with_the_flag(machine):
