@@ -173,6 +173,11 @@ def departures(folder):
             ("node", "one", "00:00:00", "00:59:00"),
             ("node", "one", "01:25:00", "02:05:00"),
         ],
+        "came-back": [
+            stays,
+            ("node", "one", "00:00:00", "00:59:00"),
+            ("node", "one", "01:17:00", "02:05:00"),
+        ],
         "unscraped": [stays, ("node", "one", "00:00:00", "02:05:00")],
         "lingered": [stays, ("node", "one", "00:00:00", "01:20:00")],
         "upgraded": [stays, ("node", "one", "00:00:00", "00:59:00"), ("node", "one", "00:59:00", "02:05:00")],
@@ -367,6 +372,16 @@ def test_a_node_that_has_left_is_told_from_one_that_is_not_scraped(bill, cluster
     assert gaps(result) == [(kind, "node", "00:56:07", until)]
     assert result["complete"] == (kind == "removed")
     assert len(result["notes"]) == 1
+
+
+def test_a_node_that_comes_back_and_is_not_scraped_leaves_the_bill_incomplete(bill):
+    result = bill(*FEBRUARY, cluster="came-back")
+
+    assert gaps(result) == [
+        ("silent", "node", "01:15:00", "02:00:00"),
+        ("removed", "node", "00:56:07", "01:15:00"),
+    ]
+    assert not result["complete"]
 
 
 def test_a_job_before_a_first_scrape_is_billed_or_the_bill_is_incomplete(bill):

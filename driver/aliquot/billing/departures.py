@@ -4,8 +4,10 @@ The counters end alike for both. So does `up`, since a target also vanishes with
 Only the Node object says which it is, and Prometheus knows of that through kube-state-metrics.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from aliquot.billing.counters import Meter
 from aliquot.billing.prometheus import Prometheus
@@ -24,29 +26,44 @@ _OF_THE_NODE = (
 )
 
 
-def find(prometheus: Prometheus, selector: str, ended: Mapping[Meter, float]) -> dict[Meter, float]:
-    """Of meters and their last scrapes, those whose nodes left then, and when each Node was last seen."""
+class Absence(NamedTuple):
+    """When a Node was last seen, and the earliest that one of its name may have been there again."""
+
+    left: float
+    back: float
+
+
+def find(
+    prometheus: Prometheus, selector: str, ended: Mapping[Meter, float], until: float
+) -> dict[Meter, Absence]:
+    """Of meters and their last scrapes, those whose nodes left then."""
+    if not ended:
+        return {}
     left: defaultdict[str, list[float]] = defaultdict(list)
-    for week in sorted({last // _WEEK for last in ended.values()}):
+    came: defaultdict[str, list[float]] = defaultdict(list)
+    for week in range(int(min(ended.values()) // _WEEK), int(until // _WEEK) + 1):
         first, count = week * _WEEK - NEAR, (_WEEK + 2 * NEAR) // _STEP + 1
         try:
             found = prometheus.steps(_query(selector), first + _STEP, _STEP, count)
         except AliquotError as error:
             # The gaps stand, so the bill is still true.
             prometheus.warnings.append(f"cannot tell which nodes have left the cluster: {error}")
-            break
+            return {}
         for labels, steps in found:
-            left[labels.get("node", "")] += [first + index * _STEP for index in steps]
-    return {
-        meter: min(near)
-        for meter, last in ended.items()
-        if (near := [time for time in left[meter.node] if abs(time - last) <= NEAR])
-    }
+            for index, change in steps.items():
+                (came if change > 0 else left)[labels.get("node", "")].append(first + index * _STEP)
+    absences = {}
+    for meter, last in ended.items():
+        if near := [time for time in left[meter.node] if abs(time - last) <= NEAR]:
+            back = min((time for time in came[meter.node] if time > min(near)), default=math.inf)
+            absences[meter] = Absence(min(near), back)
+    return absences
 
 
 def _query(selector: str) -> str:
-    """Nodes that an exporter listed a step ago and not since, though it went on listing others."""
+    """Above 0 for a node that is newly listed; below for one that an exporter drops while listing others."""
     earlier, now = (
         f"last_over_time({_METRIC}{selector}[{_STEP}s]{shift})" for shift in (f" offset {_STEP}s", "")
     )
-    return f"max by (node) (({earlier} unless on (node) {now}) and ignoring ({_OF_THE_NODE}) {now})"
+    dropped = f"({earlier} unless on (node) {now}) and ignoring ({_OF_THE_NODE}) {now}"
+    return f"count by (node) ({now} unless on (node) {earlier}) or -count by (node) ({dropped})"

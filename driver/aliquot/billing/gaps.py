@@ -1,12 +1,12 @@
 """Finds the times that Prometheus knows too little about."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import groupby, pairwise
 
 from aliquot.billing.counters import REACH, Coverage, Meter
+from aliquot.billing.departures import Absence
 from aliquot.billing.period import Period
 
 TOLERANCE = 300
@@ -66,17 +66,17 @@ def find(
     scrapes: Mapping[Meter, Mapping[int, float]],
     step: int,
     fallen: Iterable[Meter],
-    left: Mapping[Meter, float],
+    absences: Mapping[Meter, Absence],
 ) -> list[Gap]:
     """Unbilled gaps come first.
 
-    `scrapes` has the time of a meter's last scrape in each `step` seconds, and `left` the time at which its
-    node left the cluster.
+    `scrapes` has the time of a meter's last scrape in each `step` seconds, and `absences` the meters whose
+    nodes left the cluster.
     """
     meters = sorted(coverage, key=lambda each: each.meter)
     gaps = [Gap(meter.node, period.start, period.end, Kind.UNRELIABLE) for meter in fallen]
     for node, its_meters in groupby(meters, lambda each: each.meter.node):
-        gaps += _uncovered(period, node, list(its_meters), left)
+        gaps += _uncovered(period, node, list(its_meters), absences)
     for each in meters:
         gaps += _at_the_ends(each)
         gaps += _unscraped(period, each.meter.node, scrapes.get(each.meter, {}), step)
@@ -87,7 +87,7 @@ def find(
 
 
 def _uncovered(
-    period: Period, node: str, meters: list[Coverage], left: Mapping[Meter, float]
+    period: Period, node: str, meters: list[Coverage], absences: Mapping[Meter, Absence]
 ) -> Iterator[Gap]:
     def gap(start: float, end: float, kind: Kind, least: float) -> Iterator[Gap]:
         start, end = max(start, period.start), min(end, period.end)
@@ -98,14 +98,17 @@ def _uncovered(
         if each.meter.started < period.start:
             yield from gap(period.start, each.first, Kind.MISSING, 0)
     for old, new in pairwise(meters):
-        name_reused = left.get(old.meter, math.inf) <= new.meter.started
+        name_reused = old.meter in absences and absences[old.meter].left <= new.meter.started
         yield from gap(old.last, new.meter.started, Kind.REMOVED if name_reused else Kind.RESET, 0)
     newest = meters[-1]
     removed_earlier = newest.start.after is None and newest.last < period.start - TOLERANCE
     if newest.first < period.end and not removed_earlier:
+        since = max(newest.first, newest.last)
+        if absence := absences.get(newest.meter):
+            yield from gap(since, absence.back, Kind.REMOVED, TOLERANCE)
+            since = max(since, absence.back)
         kind = Kind.SILENT if newest.end.after is None else Kind.MISSING
-        kind = Kind.REMOVED if newest.meter in left else kind
-        yield from gap(max(newest.first, newest.last), period.end, kind, TOLERANCE)
+        yield from gap(since, period.end, kind, TOLERANCE)
 
 
 def _at_the_ends(coverage: Coverage) -> Iterator[Gap]:

@@ -102,13 +102,13 @@ def read(prometheus: Prometheus, period: Period, selector: str = "") -> History:
         )
     gap_step = max(gaps.TOLERANCE, math.ceil(period.seconds / _GAP_STEPS))
     scrapes = counters.scrape_times(gap_step)
-    left = departures.find(prometheus, selector, gaps.ended(period, coverage.values()))
+    absences = departures.find(prometheus, selector, gaps.ended(period, coverage.values()), period.end)
     return History(
         period,
         step,
         {tenant: usage for tenant, usage in sorted(tenants.items()) if usage.gpu_hours},
         {model: usage for model, usage in sorted(capacity.items()) if usage.gpu_hours},
-        gaps.find(period, coverage.values(), scrapes, gap_step, counters.fallen(), left),
+        gaps.find(period, coverage.values(), scrapes, gap_step, counters.fallen(), absences),
         prometheus.warnings,
     )
 

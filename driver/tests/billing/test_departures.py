@@ -26,7 +26,7 @@ class Server:
     def steps(self, _, first, step, count):
         self.queries += 1
         gone = {node: (time + step - first) // step for node, time in self.seen.items()}
-        return [({"node": node}, {index: 1}) for node, index in gone.items() if 0 <= index < count]
+        return [({"node": node}, {index: -1}) for node, index in gone.items() if 0 <= index < count]
 
 
 def meter(node, started, last=None):
@@ -36,7 +36,7 @@ def meter(node, started, last=None):
 
 
 def found(server, *meters):
-    left = departures.find(server, "", gaps.ended(MONTH, meters))
+    left = departures.find(server, "", gaps.ended(MONTH, meters), MONTH.end)
     return gaps.find(MONTH, meters, {}, 3600, (), left)
 
 
