@@ -1,5 +1,6 @@
 """Where the API server is, and how to be let in."""
 
+import itertools
 import os
 import socket
 import time
@@ -81,6 +82,8 @@ def _from_kubeconfig(paths: str, context: str | None) -> Access:
 
     settings: Any = client.Configuration()
     try:
+        # kubectl passes over an empty file, which the library refuses.
+        paths = os.pathsep.join(itertools.filterfalse(_is_empty, paths.split(os.pathsep))) or paths
         documents = config.kube_config.KubeConfigMerger(paths).config_files.values()
         chosen = _context_in(paths, list(documents), context)
         config.load_kube_config(paths, chosen["name"], settings)
@@ -95,6 +98,11 @@ def _from_kubeconfig(paths: str, context: str | None) -> Access:
         lambda: {auth["key"]: auth["value"] for auth in settings.auth_settings().values() if auth["value"]},
         chosen["context"].get("namespace") or "default",
     )
+
+
+def _is_empty(path: str) -> bool:
+    file = Path(path).expanduser()
+    return file.is_file() and not file.stat().st_size
 
 
 def _context_in(paths: str, documents: list[Any], name: str | None) -> Any:

@@ -61,7 +61,8 @@ def reached(*flags):
 
 def test_of_several_kubeconfigs_the_first_to_name_a_context_wins_as_in_kubectl(tmp_path, monkeypatch):
     paths = [kubeconfig(tmp_path, name, current=name != "unset") for name in ("unset", "test", "prod")]
-    monkeypatch.setenv("KUBECONFIG", os.pathsep.join([str(tmp_path / "absent"), *paths]))
+    (tmp_path / "empty").touch()
+    monkeypatch.setenv("KUBECONFIG", os.pathsep.join([f"{tmp_path}/absent", f"{tmp_path}/empty", *paths]))
 
     assert reached(None, None) == ("https://test.invalid", "test")
     assert reached(None, "prod") == ("https://prod.invalid", "prod")
