@@ -1,6 +1,7 @@
 """What a node offers as its config, its labels and its neighbours change under running tenants."""
 
 import itertools
+import json
 import shlex
 
 import pytest
@@ -214,7 +215,8 @@ def test_a_stopped_device_plugin_holds_the_gpus_until_the_events_command_is_run(
     cluster, driver, device_plugin
 ):
     def doctor():
-        return cluster.run("aliquot", "doctor", "--only=cluster", "--output=json", check=False).stdout
+        said = cluster.run("aliquot", "doctor", "--only=cluster", "--output=json", check=False).stdout
+        return next(each for each in json.loads(said)["findings"] if each["check"] == "competitors")
 
     driver.use(L4S, config={})
     device_plugin("2")
@@ -225,12 +227,13 @@ def test_a_stopped_device_plugin_holds_the_gpus_until_the_events_command_is_run(
 
     command = node_event(cluster, "may come back").split("`")[1]
     assert driver.devices() == []
-    assert "a stopped device plugin has left nvidia.com/gpu" in doctor()
+    assert "a stopped device plugin has left nvidia.com/gpu" in doctor()["message"]
+    assert command in doctor()["remedy"]
 
     cluster.run(*shlex.split(command.replace("NODE", NODE_NAME)))
 
     wait_offered(driver, "shared", "shared")
-    assert "nothing else offers the GPUs" in doctor()
+    assert "nothing else offers the GPUs" in doctor()["message"]
 
 
 @pytest.mark.gpus("a100-mig")

@@ -255,7 +255,7 @@ def _competitors(cluster: Cluster, node: Json) -> Finding:
         return warning(
             f"a stopped device plugin has left {', '.join(sorted(stopped))} on the Node, "
             "and Aliquot withholds the GPUs if it saw that plugin run",
-            "if it is gone for good, run the command in the node's GpuWithheld event",
+            catalog.dismissal(sorted(stopped)),
         )
     return ok("nothing else offers the GPUs")
 

@@ -1,7 +1,7 @@
 """Decides which GPUs this node manages, and how much of each tenants can have."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from aliquot.config.node import NodeConfig, TierChoice, selects
@@ -35,6 +35,13 @@ def gpu_counts(status: Json) -> dict[str, bool]:
         for name in set().union(*listed)
         if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
     }
+
+
+def dismissal(resources: Sequence[str]) -> str:
+    """How an admin says that a stopped device plugin will not be back."""
+    patch = json.dumps({"status": {key: dict.fromkeys(resources) for key in _COUNTS}}, separators=(",", ":"))
+    command = f"kubectl patch node NODE --subresource=status --type=merge -p '{patch}'"
+    return f"if it is gone for good, run `{command}`"
 
 
 def find_rivals(status: Json, slices: Iterable[Json], driver_name: str) -> Rivals:
@@ -91,12 +98,8 @@ def _withheld(gpu: Gpu, config: NodeConfig, rivals: Rivals) -> str:
         )
     if rivals.stopped_resources and config.gpus is None:
         names = sorted(rivals.stopped_resources)
-        removal = {key: dict.fromkeys(names) for key in _COUNTS}
-        patch = json.dumps({"status": removal}, separators=(",", ":"))
-        return (
-            f"a device plugin offered {', '.join(names)} on this node, and may come back; if it is gone for "
-            f"good, run `kubectl patch node NODE --subresource=status --type=merge -p '{patch}'`"
-        )
+        cause = f"a device plugin offered {', '.join(names)} on this node, and may come back"
+        return f"{cause}; {dismissal(names)}"
     return ""
 
 
