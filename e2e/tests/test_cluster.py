@@ -33,7 +33,10 @@ def test_a_pod_runs_serves_and_has_a_token_bound_to_its_node(cluster, ns, flavou
 @pytest.mark.gpus("l4x2")
 def test_no_pod_is_made_while_the_scheduler_is_busy_with_another(ns):
     ns.create(builders.template(builders.claim("whole")))
-    ns.create(*(builders.pod(name, templates=["whole"]) for name in "abc"))
+    ns.create(builders.pod("a", templates=["whole"]))
+    ns.wait_scheduled("a")  # Now the scheduler has seen the slices.
+
+    ns.create(*(builders.pod(name, templates=["whole"]) for name in "bc"))
 
     pods = ns.api.list("Pod", ns.name)
     assert [pod["spec"].get("nodeName") for pod in pods] == [NODE_NAME, NODE_NAME, None]

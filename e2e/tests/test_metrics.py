@@ -69,18 +69,23 @@ def test_three_pods_report_what_each_holds_and_the_gpu_adds_up(driver, ns, serve
     taken = (393 + 3 * 28) * MIB
     parts = {"pods": 7 * GIB, "driver": taken, "unattributed": 0, "free": 8 * GIB - taken}
     wait_by(server, "state", "aliquot_gpu_memory_bytes", parts)
-    assert server.by("node", "aliquot_gpu_memory_total_bytes") == {NODE_NAME: sum(parts.values())}
+    wait_by(server, "node", "aliquot_gpu_memory_total_bytes", {NODE_NAME: sum(parts.values())})
     assert (
         server.query('{__name__=~"aliquot_gpu_.*", pod!=""} or {__name__=~"aliquot_gpu_.*", namespace!=""}')
         == []
     )
-    assert server.by("claim", "aliquot_claim_memory_reserved_bytes")["four"] == 4352 * MIB
-    assert server.by("node", "aliquot_prepare_duration_seconds_count")[NODE_NAME] >= 3
+    wait_by(server, "claim", 'aliquot_claim_memory_reserved_bytes{claim="four"}', {"four": 4352 * MIB})
+    wait_by(server, "node", "aliquot_prepare_duration_seconds_count >= bool 3", {NODE_NAME: 1})
     assert {each["name"]: each["usedBytes"] for each in driver.get("/usage").json()["claims"]}[
         "two"
     ] == 2 * GIB
     prometheus.promtool("check", "metrics", stdin=driver.get("/metrics").text)
-    assert [name for name, query in monitoring.alerts().items() if server.query(query)] == []
+
+    def firing():
+        return [name for name, query in monitoring.alerts().items() if server.query(query)]
+
+    # A scrape that takes over its one second counts as the plugin being down until the next.
+    wait_for(lambda: not firing(), "no alert", explain=firing)
 
     ns.delete_pods("one", "four")
 

@@ -342,8 +342,8 @@ def test_replicas_share_and_renew_a_certificate_and_no_review_fails(webhook, clu
 
     webhook.stop()
     cluster.api.patch("Secret", NAME, {"data": None}, NAMESPACE)
-    webhook.start("--certificate-seconds=15", port=PORT + 1)
-    webhook.start("--certificate-seconds=15")
+    webhook.start("--certificate-seconds=30", port=PORT + 1)
+    webhook.start("--certificate-seconds=30")
     first = wait_for(served, "both replicas to serve one certificate", ignoring=(OSError,))
     webhook.opt_in(kai)
 

@@ -99,9 +99,19 @@ def test_why_agrees_with_the_scheduler_in_200_random_states(cluster, ns):
     fleet.add_node(api, fleet.node("f"), "a100-mig")
     chance, running, states, of_nodes = random.Random(1), [], Counter(), Counter()
 
-    for step in range(200):
+    # Chance seldom fragments a node, and the scheduler's own choices are not seeded.
+    opening = [builders.claim(f"job-{n}", builders.request(cel=builders.on_gpu(4 * n))) for n in range(2)]
+    opening.append(fleet.claim("job-2", gpus=4))
+
+    for step in range(len(opening) + 200):
         name = f"job-{step}"
-        claim, manifest = random_claim(name, chance), random_pod(name, chance)
+        if step < len(opening):
+            claim, manifest = (
+                opening[step],
+                fleet.pod(name, name, nodeSelector={"kubernetes.io/hostname": "a"}),
+            )
+        else:
+            claim, manifest = random_claim(name, chance), random_pod(name, chance)
         ns.create(claim)
         # As the server would store it, but unseen by the scheduler until `why` has answered.
         answer = why.report(reader, msgspec.convert(api.create(manifest, ns.name, dryRun="All"), Pod), DRIVER)
@@ -175,9 +185,9 @@ def test_long_lists_are_read_a_page_at_a_time_and_a_terminal_shows_it(cluster, n
 
 
 def test_an_extended_resource_counts_as_a_claim(cluster, ns, device_class):
-    fleet.add_node(ns.api, fleet.node("a"), "t4x1")
     name = device_class("extended.aliquot.dev", f'{OWN}.type == "gpu"')
     ns.api.patch("DeviceClass", name, {"spec": {"extendedResourceName": "example.com/gpu"}})
+    fleet.add_node(ns.api, fleet.node("a"), "t4x1")
     main = builders.container(resources={"limits": {"example.com/gpu": "1"}})
     ns.create(fleet.pod("first", containers=[main]))
     ns.wait_scheduled("first")
