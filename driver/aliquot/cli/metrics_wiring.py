@@ -49,6 +49,10 @@ def attach(node: Node, sampler: Sampler) -> None:
             }
         )
 
+    def scrape() -> tuple[str, bytes]:
+        with node.scrapes.urgent():
+            return METRICS_TYPE, exporter.metrics()
+
     # Apart, so that neither a hanging GPU nor a full disk holds up the others.
     steps = {"meter": meter.update, "mps-restarts": restarts.count}
     loops = [Loop(each, step, lambda: node.config.sample_seconds) for each, step in steps.items()]
@@ -60,5 +64,5 @@ def attach(node: Node, sampler: Sampler) -> None:
     node.claims.listeners.append(
         lambda outcome: operations.note_call(outcome.operation, outcome.seconds, outcome.error is not None)
     )
-    node.routes["/metrics"] = lambda: (METRICS_TYPE, exporter.metrics())
+    node.routes["/metrics"] = scrape
     node.routes["/usage"] = lambda: (USAGE_TYPE, exporter.usage())

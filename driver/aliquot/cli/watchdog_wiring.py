@@ -16,6 +16,7 @@ def attach(node: Node) -> Sampler:
         pods=node.pods.all,
         interval=lambda: node.config.sample_seconds,
         mps_root=node.mps.mailbox.folder,
+        urgent=(node.scrapes, node.prepares),
     )
     watchdog = Watchdog(
         node.events,

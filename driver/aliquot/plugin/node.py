@@ -62,7 +62,8 @@ class Node:
         self.pods = NodePods(api, settings.node_name, self._pods_changed)
         self.mps = MpsClient(host, settings.run_dir)
         self.prepares = Precedence()
-        """Background work gives way to the Prepare calls that are under way."""
+        self.scrapes = Precedence()
+        """A scrape gives way to the Prepare calls that are under way, and a sample to both."""
 
         discovery = Discovery(api)
         toolkit = Toolkit(host, settings.bin_dir, settings.run_dir)

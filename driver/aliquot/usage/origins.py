@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Origins:
         self._known: dict[tuple[int, int], Origin] = {}
         self._own = {place.pod_uid for place in placements(files.read_text(proc / "self/cgroup"))[-1:]}
 
-    def find(self, pids: set[int], listed_at: float) -> dict[int, Origin]:
+    def find(self, pids: Iterable[int], listed_at: float) -> dict[int, Origin]:
         """Leaves out a PID that has ended, or has gone to a process newer than the list."""
         current = {}
         for pid in pids:

@@ -1,9 +1,10 @@
 """The node's one sampler, which feeds both the watchdog and the metrics."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import TypeVar
 
 import structlog
 
@@ -15,14 +16,18 @@ from aliquot.model.device import Catalog
 from aliquot.model.gpu import Gpu
 from aliquot.model.share import PreparedClaim
 from aliquot.system.loops import Loop
+from aliquot.system.precedence import Precedence
 from aliquot.usage import attribution, origins
 from aliquot.usage.sample import Sample
 from aliquot.usage.tenants import Tenants
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 _PARALLEL_GPUS = 16
 _TURN_SECONDS = 0.1
+_GIVE_WAY_SECONDS = 0.5
 
 
 class Sampler:
@@ -35,6 +40,7 @@ class Sampler:
         pods: Callable[[], Iterable[Pod]],
         interval: Callable[[], float],
         mps_root: Path,
+        urgent: Sequence[Precedence],
         proc: Path = Path("/proc"),
     ) -> None:
         """`mps_root` is the folder of the MPS supervisor, by which its servers are known."""
@@ -43,6 +49,7 @@ class Sampler:
         self._records = records
         self._pods = pods
         self._interval = interval
+        self._urgent = urgent
         self._origins = origins.Origins(proc, mps_root)
         self._subscribers: list[Callable[[Sample], object]] = []
         # Side by side, GPUs that hang cost one timeout between them, and that only once.
@@ -56,17 +63,17 @@ class Sampler:
 
     def sample(self) -> Sample:
         gpus = [managed.gpu for managed in self._catalog().gpus.values()]
-        listed_at = origins.ticks_now()
-        readings = self._read_all(gpus)
+        deadline, listed_at = time.monotonic() + _GIVE_WAY_SECONDS, origins.ticks_now()
+        readings = self._read_all(self._giving_way(gpus, deadline))
         # In this order, a process that is still there at the end had its claim in the records.
         tenants = Tenants(self._records(), self._pods())
         pids = {each.pid for seen in readings if isinstance(seen, Occupancy) for each in seen.processes}
-        found = self._origins.find(pids, listed_at)
+        found = self._origins.find(self._giving_way(pids, deadline), listed_at)
         usages = (
             attribution.attribute(gpu, seen, found, tenants)
             if isinstance(seen, Occupancy)
             else attribution.unreadable(gpu, seen, tenants)
-            for gpu, seen in zip(gpus, readings, strict=True)
+            for gpu, seen in self._giving_way(zip(gpus, readings, strict=True), deadline)
         )
         sample = self.latest = Sample(tuple(usages), tenants.admin_pods())
         for callback in self._subscribers:
@@ -76,7 +83,15 @@ class Sampler:
                 log.exception("a reader of usage samples failed")
         return sample
 
-    def _read_all(self, gpus: list[Gpu]) -> list[Occupancy | str]:
+    def _giving_way(self, items: Iterable[T], deadline: float) -> Iterator[T]:
+        """A busy node's sample would double the time of a scrape or a Prepare that ran beside it."""
+        for item in items:
+            for work in self._urgent:
+                if work.busy():
+                    work.give_way(deadline)
+            yield item
+
+    def _read_all(self, gpus: Iterable[Gpu]) -> list[Occupancy | str]:
         """In turn, since many busy threads would crowd out a scrape or a Prepare. A slow GPU is passed."""
         pending = []
         for gpu in gpus:

@@ -10,6 +10,7 @@ from aliquot.kube.pods import Container, Pod
 from aliquot.model.allocation import Assignment, ClaimRef
 from aliquot.model.device import Abilities, Catalog, Enforcement, ManagedGpu
 from aliquot.model.share import Grant, GrantKind, Moment, PreparedClaim
+from aliquot.system.precedence import Precedence
 from aliquot.usage.sampler import Sampler
 from tests.hardware.timeouts import PatientNvml
 
@@ -31,6 +32,7 @@ class Rig:
         self.proc, self.mps_root = folder / "proc", folder / "run/mps"
         self.mps_root.mkdir(parents=True)
         self._pids = itertools.count(NO_SUCH_PID)
+        self.urgent = Precedence()
         self.restart()
 
     def restart(self):
@@ -41,6 +43,7 @@ class Rig:
             pods=self.pods.values,
             interval=lambda: 5,
             mps_root=self.mps_root,
+            urgent=[self.urgent],
             proc=self.proc,
         )
 
