@@ -230,6 +230,7 @@ class Station:
             pods=lambda: pods,
             interval=lambda: 2,
             mps_root=self.mps.mailbox.folder,
+            urgent=(),
             proc=proc,
         )
         sample = sampler.sample()
