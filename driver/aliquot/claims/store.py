@@ -165,7 +165,8 @@ class Store:
 
         One that is missing here does not come back, even after a power cut.
         """
-        self._make_folders()
+        if not self._released.is_dir():
+            self._make_folders()
         if self._discarded:
             files.sync_directory(self._claims)
             files.sync_directory(self._released)
@@ -180,6 +181,7 @@ class Store:
             except FileNotFoundError:
                 continue
             except (ValueError, msgspec.DecodeError):
+                self._make_folders()
                 Path(entry).rename(self._aside / entry.name)
         return found
 
