@@ -5,6 +5,7 @@ from structlog.testing import capture_logs
 
 from aliquot.hardware.toolkit import Toolkit
 from aliquot.model.errors import AliquotError
+from aliquot.system import commands
 
 
 def toolkit(node):
@@ -58,6 +59,20 @@ def test_a_lost_gpu_does_not_keep_edits_from_the_other(machine):
     assert common == usual_common
     assert own["deviceNodes"] == [{key: usual["deviceNodes"][0][key] for key in ("path", "hostPath")}]
     assert tools.edits(inventory, lost, None)[1]["deviceNodes"][0]["path"] == f"/dev/nvidia{lost.minor}"
+
+
+def test_gpus_that_can_be_named_keep_their_full_edits_when_a_run_over_all_fails(machine, monkeypatch):
+    node = machine("l4x2")
+    inventory, run = node.scan(), commands.run
+    full = toolkit(node).edits(inventory, inventory.gpus[1], None)
+
+    def only_by_name(argv, *rest):
+        named = any(each.startswith("--device-id=") for each in argv)
+        return run(argv if named else ["/bin/false"], *rest)
+
+    monkeypatch.setattr(commands, "run", only_by_name)
+
+    assert toolkit(node).edits(inventory, inventory.gpus[1], None) == full
 
 
 def test_edits_that_lack_the_graphics_nodes_are_reported_and_replaced_in_time(machine, monkeypatch):
