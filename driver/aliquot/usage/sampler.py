@@ -84,7 +84,7 @@ class Sampler:
         return sample
 
     def _giving_way(self, items: Iterable[T], deadline: float) -> Iterator[T]:
-        """A busy node's sample would double the time of a scrape or a Prepare that ran beside it."""
+        """A busy node's sample would slow a scrape or a Prepare that ran beside it."""
         for item in items:
             for work in self._urgent:
                 if work.busy():
