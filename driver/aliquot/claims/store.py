@@ -54,6 +54,8 @@ class Store:
         self._missing: set[str] = set()
         self._tokens: dict[str, bytes] = {}
         self._scanned_mtime = 0
+        self._receipts: dict[str, PreparedClaim] = {}
+        """By file name. A receipt never changes, so each is read once."""
         self._discarded = True  # Perhaps by an earlier process.
         self.reload()
 
@@ -171,19 +173,17 @@ class Store:
             files.sync_directory(self._claims)
             files.sync_directory(self._released)
             self._discarded = False
-        found = []
+        found = {}
         for entry in os.scandir(self._released):
             try:
-                _, unix_ns, uptime_ns, boot_id, _ = entry.name.split(".")
-                released = Moment(int(unix_ns), int(uptime_ns), sys.intern(boot_id))
-                with open(entry, "rb") as file:  # noqa: PTH123 (a Path would intern each name)
-                    found.append(msgspec.structs.replace(_decode(file.read()), released=released))
+                found[entry.name] = self._receipts.get(entry.name) or _read_receipt(entry)
             except FileNotFoundError:
                 continue
             except (ValueError, msgspec.DecodeError):
                 self._make_folders()
                 Path(entry).rename(self._aside / entry.name)
-        return found
+        self._receipts = found
+        return list(found.values())
 
     def discard_receipt(self, receipt: PreparedClaim) -> None:
         if receipt.released:
@@ -241,6 +241,13 @@ class Store:
             self._by_gpu.setdefault(grant.gpu, {}).setdefault(uid, []).append(
                 Holding(entry.record.claim, grant)
             )
+
+
+def _read_receipt(entry: os.DirEntry[str]) -> PreparedClaim:
+    _, unix_ns, uptime_ns, boot_id, _ = entry.name.split(".")
+    released = Moment(int(unix_ns), int(uptime_ns), sys.intern(boot_id))
+    with open(entry, "rb") as file:  # noqa: PTH123 (a Path would intern each name)
+        return msgspec.structs.replace(_decode(file.read()), released=released)
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

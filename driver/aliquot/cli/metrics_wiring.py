@@ -8,11 +8,13 @@ from aliquot.metrics.teams import Teams
 from aliquot.plugin.node import Node
 from aliquot.system import clock
 from aliquot.system.loops import Loop
+from aliquot.system.precedence import pause_for
 from aliquot.usage.sample import Sample
 from aliquot.usage.sampler import Sampler
 from aliquot.watchdog import findings
 
 _SAMPLES_A_READING = 3  # Nothing acts on power or utilisation, and scrapes are rarer still.
+_GIVE_WAY_SECONDS = 0.5
 
 
 def attach(node: Node, sampler: Sampler) -> None:
@@ -53,8 +55,11 @@ def attach(node: Node, sampler: Sampler) -> None:
         with node.scrapes.urgent():
             return METRICS_TYPE, exporter.metrics()
 
+    def update_meter() -> None:
+        meter.update(pause=pause_for([node.prepares, node.scrapes], _GIVE_WAY_SECONDS))
+
     # Apart, so that neither a hanging GPU nor a full disk holds up the others.
-    steps = {"meter": meter.update, "mps-restarts": restarts.count}
+    steps = {"meter": update_meter, "mps-restarts": restarts.count}
     loops = [Loop(each, step, lambda: node.config.sample_seconds) for each, step in steps.items()]
     loops.append(Loop("readings", activity.read, lambda: _SAMPLES_A_READING * node.config.sample_seconds))
     node.loops += loops

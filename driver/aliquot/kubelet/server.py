@@ -1,5 +1,6 @@
 """Serves the plugin's sockets and registers them with the kubelet."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,11 +21,19 @@ _GRACE_SECONDS = 20
 
 
 class KubeletServer:
-    def __init__(self, sockets: Sockets, claims: dra.Claims, stream: health.HealthStream) -> None:
+    def __init__(
+        self,
+        sockets: Sockets,
+        claims: dra.Claims,
+        stream: health.HealthStream,
+        on_prepare: Callable[[], object] = lambda: None,
+    ) -> None:
         self._sockets = sockets
         self._stream = stream
         self._dra = grpc.server(
-            ThreadPoolExecutor(_WORKERS, "dra"), [*dra.handlers(claims), *stream.handlers()]
+            ThreadPoolExecutor(_WORKERS, "dra"),
+            [*dra.handlers(claims), *stream.handlers()],
+            [dra.PrepareArrivals(on_prepare)],
         )
         # The kubelet gives GetInfo one second, so it must never queue behind a Prepare.
         self._registration = grpc.server(

@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -55,13 +56,13 @@ class Exporter:
 
     def collect(self) -> Iterator[Metric]:
         """Each family is rendered as it is taken, so a Prepare can pass between any two."""
-        deadline = time.monotonic() + _GIVE_WAY_SECONDS
-        self._prepares.give_way(deadline)
+        pause = partial(self._prepares.give_way, time.monotonic() + _GIVE_WAY_SECONDS)
+        pause()
         # Counting up to this instant lets a bill place the end of a month between two scrapes.
         with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
-            self._meter.update(_METER_PATIENCE_SECONDS)
+            self._meter.count(_METER_PATIENCE_SECONDS, pause)
         for family in self._families():
-            self._prepares.give_way(deadline)
+            pause()
             yield family
 
     def _families(self) -> Iterator[Metric]:

@@ -14,6 +14,7 @@ from aliquot.metrics.teams import Teams
 from aliquot.model.device import Catalog
 from aliquot.model.share import Moment, PreparedClaim
 from aliquot.system import files
+from aliquot.system.precedence import Pause, no_pause
 from aliquot.usage.sample import ClaimUsage, Sample
 
 log = structlog.get_logger()
@@ -61,16 +62,26 @@ class Meter:
         self._saved_at: Moment | None = None
         """None while the file lacks something that must be in it."""
         self._saved_use: dict[tuple[str, str, str, int], dict[str, float | None]] = {}
+        self._settled: list[PreparedClaim] = []
+        """Receipts that the saved counters no longer need."""
         self.statement: Statement | None = None
         """None unless this plugin leads. It stands still while the counters can't be saved."""
 
-    def update(self, patience: float = -1) -> None:
-        """Gives up if another update is still under way after `patience` seconds."""
+    def update(self, patience: float = -1, pause: Pause = no_pause) -> None:
+        """Counts, then discards the receipts that are settled. No scrape is kept waiting during a pause."""
+        pause()
+        self.count(patience)
+        while self._discard_one(patience):
+            pause()
+
+    def count(self, patience: float = -1, pause: Pause = no_pause) -> None:
+        """Gives up if another count is still under way after `patience` seconds."""
         if not self._mutex.acquire(timeout=patience):
             return
         try:
+            self._settled = []
             if self._leading():
-                self._update()
+                self._count(pause)
             else:
                 self._books = self._saved_at = self.statement = None
                 self._on_duty_since = self._now()
@@ -78,15 +89,30 @@ class Meter:
         finally:
             self._mutex.release()
 
-    def _update(self) -> None:
+    def _discard_one(self, patience: float) -> bool:
+        """Never during a count, which could forget a claim whose receipt a power cut then brings back."""
+        if not self._mutex.acquire(timeout=patience):
+            return False
+        try:
+            if self._settled:
+                self._claims.discard_receipt(self._settled.pop())
+            return bool(self._settled)
+        finally:
+            self._mutex.release()
+
+    def _count(self, pause: Pause) -> None:
         current = self._books = self._books or self._load()
         now = self._now()
         # In this order, a claim that ends meanwhile is seen as one or the other, or both.
-        records, receipts = list(self._claims.records()), list(self._claims.receipts())
+        records = list(self._claims.records())
+        pause()
+        receipts, team_of = list(self._claims.receipts()), self._teams.resolver(now)
+        pause()
         accrual = Accrual(current, now)
-        accrual.run(self._catalog(), records + receipts, self._teams.resolver(now), _by_claim(self._sample()))
+        accrual.run(self._catalog(), records + receipts, team_of, _by_claim(self._sample()))
         if accrual.must_save or not self._saved_at or books.seconds(self._saved_at, now) >= _SAVE_SECONDS:
             self._saved_at = None
+            pause()
             files.write_atomic(self._path, msgspec.json.encode(current), durable=True)
             self._saved_at = now
             self._saved_use = {
@@ -100,7 +126,7 @@ class Meter:
         for receipt in receipts:
             tab = current.tabs.get(books.tab_key(receipt))
             if tab is None or tab.closed:
-                self._claims.discard_receipt(receipt)
+                self._settled.append(receipt)
 
     def _load(self) -> Books:
         files.remove_unfinished(self._path)

@@ -4,13 +4,14 @@ import contextlib
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
 import structlog
 
 from aliquot.model.errors import AliquotError
+from aliquot.system.precedence import Precedence, pause_for
 
 log = structlog.get_logger()
 
@@ -19,13 +20,16 @@ Route = Callable[[], tuple[str, bytes]]
 
 TEXT = "text/plain; charset=utf-8"
 
+_GIVE_WAY_SECONDS = 0.02
+
 
 class HttpServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, port: int, routes: Mapping[str, Route]) -> None:
+    def __init__(self, port: int, routes: Mapping[str, Route], urgent: Sequence[Precedence] = ()) -> None:
         self.routes = routes
+        self._urgent = urgent
         self.address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         try:
             super().__init__(("", port), _Handler)
@@ -36,6 +40,11 @@ class HttpServer(socketserver.ThreadingTCPServer):
         if self.address_family == socket.AF_INET6:
             self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         super().server_bind()
+
+    def get_request(self) -> tuple[socket.socket, object]:
+        """Starting a thread and parsing a request would each take the interpreter from a Prepare."""
+        pause_for(self._urgent, _GIVE_WAY_SECONDS)()
+        return super().get_request()
 
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, args=(3600,), name="http", daemon=True).start()

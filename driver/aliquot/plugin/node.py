@@ -87,7 +87,7 @@ class Node:
         )
 
         stream = HealthStream(settings.node_name, self._device_faults)
-        self._server = KubeletServer(settings.sockets, self.claims, stream)
+        self._server = KubeletServer(settings.sockets, self.claims, stream, self.prepares.expect)
         self.offering.listeners += [self._publisher.loop.wake, self._upkeep.wake, stream.changed]
         self.claims.listeners += [self._publisher.claim_changed, self._upkeep.claim_changed]
         self.routes: dict[str, Route] = {"/healthz": self._alive, "/readyz": self._ready}
@@ -119,7 +119,7 @@ class Node:
 
     def run(self, stop: threading.Event) -> None:
         """Slices, claims and MPS daemons all stay when it stops, so tenants notice nothing."""
-        http = HttpServer(self.settings.http_port, self.routes)
+        http = HttpServer(self.settings.http_port, self.routes, [self.prepares])
         log.info(
             "starting", version=__version__, node=self.settings.node_name, simulated=self.settings.simulated
         )

@@ -16,7 +16,7 @@ from aliquot.model.device import Catalog
 from aliquot.model.gpu import Gpu
 from aliquot.model.share import PreparedClaim
 from aliquot.system.loops import Loop
-from aliquot.system.precedence import Precedence
+from aliquot.system.precedence import Pause, Precedence, pause_for
 from aliquot.usage import attribution, origins
 from aliquot.usage.sample import Sample
 from aliquot.usage.tenants import Tenants
@@ -63,17 +63,17 @@ class Sampler:
 
     def sample(self) -> Sample:
         gpus = [managed.gpu for managed in self._catalog().gpus.values()]
-        deadline, listed_at = time.monotonic() + _GIVE_WAY_SECONDS, origins.ticks_now()
-        readings = self._read_all(self._giving_way(gpus, deadline))
+        pause, listed_at = pause_for(self._urgent, _GIVE_WAY_SECONDS), origins.ticks_now()
+        readings = self._read_all(_pausing(gpus, pause))
         # In this order, a process that is still there at the end had its claim in the records.
         tenants = Tenants(self._records(), self._pods())
         pids = {each.pid for seen in readings if isinstance(seen, Occupancy) for each in seen.processes}
-        found = self._origins.find(self._giving_way(pids, deadline), listed_at)
+        found = self._origins.find(_pausing(pids, pause), listed_at)
         usages = (
             attribution.attribute(gpu, seen, found, tenants)
             if isinstance(seen, Occupancy)
             else attribution.unreadable(gpu, seen, tenants)
-            for gpu, seen in self._giving_way(zip(gpus, readings, strict=True), deadline)
+            for gpu, seen in _pausing(zip(gpus, readings, strict=True), pause)
         )
         sample = self.latest = Sample(tuple(usages), tenants.admin_pods())
         for callback in self._subscribers:
@@ -82,14 +82,6 @@ class Sampler:
             except Exception:
                 log.exception("a reader of usage samples failed")
         return sample
-
-    def _giving_way(self, items: Iterable[T], deadline: float) -> Iterator[T]:
-        """A busy node's sample would slow a scrape or a Prepare that ran beside it."""
-        for item in items:
-            for work in self._urgent:
-                if work.busy():
-                    work.give_way(deadline)
-            yield item
 
     def _read_all(self, gpus: Iterable[Gpu]) -> list[Occupancy | str]:
         """In turn, since many busy threads would crowd out a scrape or a Prepare. A slow GPU is passed."""
@@ -105,3 +97,10 @@ class Sampler:
             return processes.occupancy(self._nvml, gpu, since_us)
         except NvmlFailure as error:
             return str(error)
+
+
+def _pausing(items: Iterable[T], pause: Pause) -> Iterator[T]:
+    """A busy node's sample would slow a scrape or a Prepare that ran beside it."""
+    for item in items:
+        pause()
+        yield item

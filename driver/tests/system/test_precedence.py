@@ -1,7 +1,11 @@
 import threading
 import time
+from types import SimpleNamespace
 
-from aliquot.system.precedence import Precedence
+import pytest
+
+from aliquot.system import precedence as module
+from aliquot.system.precedence import Precedence, pause_for
 
 
 def test_background_work_resumes_when_the_urgent_work_has_ended():
@@ -28,3 +32,35 @@ def test_it_gives_way_no_longer_than_its_deadline():
     with precedence.urgent():
         precedence.give_way(time.monotonic() - 1)
         assert precedence.busy()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+def test_work_that_is_expected_but_never_begins_holds_others_up_only_briefly(clock):
+    idle, awaited = Precedence(), Precedence()
+    pause = pause_for([idle, awaited], 60)
+    pause()
+    assert clock.now == 0
+
+    awaited.expect()
+    pause()
+
+    assert 0 < clock.now < 0.01
+    assert not awaited.busy()
+
+
+def test_the_pauses_of_one_piece_of_work_share_a_deadline(clock):
+    precedence = Precedence()
+    pause = pause_for([precedence], 0.05)
+
+    for _ in range(1000):
+        precedence.expect()
+        pause()
+
+    assert clock.now == pytest.approx(0.05)
