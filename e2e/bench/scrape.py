@@ -8,7 +8,7 @@ import multiprocessing
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from http.client import HTTPConnection
 from statistics import median
@@ -23,6 +23,8 @@ from e2e.harness.driver import HTTP_PORT
 PROFILE = "h100x8"
 PROCESS_MIB = 100
 ROUND_SECONDS = 1
+REST_SECONDS = 0.03
+LEAD_SECONDS = 0.02
 SLEEP_SECONDS = 1_000_000
 """Each pod's processes sleep this much plus the pod's number, by which they are found."""
 
@@ -98,47 +100,71 @@ def fetch(url: str) -> None:
 
 
 def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
-    """Seconds with a scrape at their start alternate with seconds that have none."""
+    """Seconds with a scrape alternate with seconds that have none.
+
+    Every other scrape starts with a Prepare. The rest start ahead of one, which finds them at any stage.
+    """
     plugin = calls.Caller(driver.socket())
     claim = calls.allocate(ns, "timed", driver.devices()[-1]["name"], "1Gi")
     scrapes: list[Span] = []
     quiet: list[Span] = []
     scraped: list[Span] = []
     url = driver.node.url(HTTP_PORT) + "/metrics"
+
+    def prepares(last_rest: float) -> Iterator[Span]:
+        end = time.monotonic() + ROUND_SECONDS
+        while True:
+            yield span(plugin.prepare, claim)
+            plugin.unprepare(claim)
+            if time.monotonic() + REST_SECONDS >= end:
+                time.sleep(last_rest)
+                return
+            time.sleep(REST_SECONDS)
+
     # In this process, the scraper would hold up the client that times Prepare.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(span, fetch, url).result()
-        for number in range(2 * rounds):
-            scrape = pool.submit(span, fetch, url) if number % 2 else None
-            end = time.monotonic() + ROUND_SECONDS
-            while time.monotonic() < end:
-                (scraped if scrape else quiet).append(span(plugin.prepare, claim))
-                plugin.unprepare(claim)
-                time.sleep(0.03)
-            if scrape:
+        for number in range(1, rounds + 1):
+            for lead in (0, LEAD_SECONDS * number / rounds):
+                quiet += prepares(REST_SECONDS - lead)
+                scrape = pool.submit(span, fetch, url)
+                if lead:
+                    time.sleep(lead)
+                scraped += prepares(REST_SECONDS)
                 scrapes.append(scrape.result())
     plugin.close()
     samples = sum(line[0] != "#" for line in driver.get("/metrics").text.splitlines())
-    return [Row("Samples in a scrape", samples), *judge(scrapes, quiet, scraped)]
+    return [Row("Samples in a scrape", samples), *judge(scrapes[::2], quiet, scraped, ahead=scrapes[1::2])]
 
 
-def judge(scrapes: list[Span], quiet: list[Span], scraped: list[Span]) -> list[Row]:
-    """Few Prepares meet a scrape, so the median of all would hide a scrape that blocks them."""
-    met = ([each.ms for each in scraped if each.overlaps(scrape)] for scrape in scrapes)
-    overlapping = [max(times) for times in met if times]
-    if not overlapping:
-        sys.exit("No Prepare overlapped a scrape, so its effect is unknown; raise --rounds")
+def judge(
+    scrapes: list[Span], quiet: list[Span], scraped: list[Span], ahead: Sequence[Span] = ()
+) -> list[Row]:
+    """`scrapes` started with a Prepare, and `ahead` before one."""
     usual = median(each.ms for each in quiet)
+    times = [each.ms for each in (*scrapes, *ahead)]
     return [
-        Row("Scrape p50", median(each.ms for each in scrapes), " ms", 100),
-        Row("Slowest scrape", max(each.ms for each in scrapes), " ms", 100),
+        Row("Scrape p50", median(times), " ms", 100),
+        Row("Slowest scrape", max(times), " ms", 100),
         Row("Prepare p50, never scraped", usual, " ms"),
         Row("Slowest Prepare, never scraped", max(each.ms for each in quiet), " ms"),
         Row("Prepare p50, scraped every second", median(each.ms for each in scraped), " ms"),
-        Row("Scrapes that a Prepare overlapped", len(overlapping)),
-        Row("Overlapping Prepare p50", median(overlapping), " ms"),
+        *_overlaps("starts with a scrape", scrapes, scraped, usual),
+        *(_overlaps("arrives during a scrape", ahead, scraped, usual) if ahead else ()),
+    ]
+
+
+def _overlaps(which: str, scrapes: Sequence[Span], prepares: list[Span], usual: float) -> list[Row]:
+    """Few Prepares meet a scrape, so the median of all would hide a scrape that blocks them."""
+    met = ([each.ms for each in prepares if each.overlaps(scrape)] for scrape in scrapes)
+    overlapping = [max(times) for times in met if times]
+    if not overlapping:
+        sys.exit("No Prepare overlapped a scrape, so its effect is unknown; raise --rounds")
+    return [
+        Row(f"A Prepare that {which}: cases", len(overlapping)),
+        Row("Its p50", median(overlapping), " ms"),
         Row("Its ratio to never scraped", median(overlapping) / usual, most=1.1),
-        Row("Slowest overlapping Prepare", max(overlapping), " ms"),
+        Row("Its slowest", max(overlapping), " ms"),
     ]
 
 
@@ -146,7 +172,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=20)
     parser.add_argument("--processes", type=int, default=50, help="in each pod")
-    parser.add_argument("--rounds", type=int, default=60, help="scrapes to time")
+    parser.add_argument("--rounds", type=int, default=100, help="scrapes to time, of each of the two kinds")
     options = parser.parse_args()
     with Cluster.start() as cluster:
         driver, ns = Driver(cluster).use(PROFILE), Namespace(cluster)

@@ -5,7 +5,7 @@ import pytest
 from e2e.bench.scrape import Span, judge
 
 
-def missed(scrape_ms, overlapping_ms):
+def missed(scrape_ms, overlapping_ms, ahead_ms=30, arriving_ms=10):
     scrapes = [Span(second, second + ms / 1000) for second, ms in enumerate(scrape_ms)]
     quiet = [
         Span(each.start + tenth / 10, each.start + tenth / 10 + 0.01)
@@ -13,7 +13,9 @@ def missed(scrape_ms, overlapping_ms):
         for tenth in range(3, 9)
     ]
     overlapping = [Span(each.start, each.start + overlapping_ms / 1000) for each in scrapes]
-    return {row.what: row.value for row in judge(scrapes, quiet, quiet + overlapping) if row.missed}
+    ahead, arriving = Span(9, 9 + ahead_ms / 1000), Span(9.01, 9.01 + arriving_ms / 1000)
+    rows = judge(scrapes, quiet, [*quiet, *overlapping, arriving], [ahead])
+    return {row.what: row.value for row in rows if row.missed}
 
 
 def test_quick_scrapes_that_delay_nothing_pass():
@@ -24,5 +26,10 @@ def test_a_scrape_that_blocks_the_few_prepares_that_it_meets_is_a_miss():
     assert missed([30, 30, 30], 40) == {"Its ratio to never scraped": pytest.approx(4)}
 
 
+def test_a_scrape_that_delays_only_a_prepare_that_arrives_during_it_is_a_miss():
+    assert missed([30, 30, 30], 10, arriving_ms=12) == {"Its ratio to never scraped": pytest.approx(1.2)}
+
+
 def test_one_slow_scrape_is_a_miss():
+    assert missed([30, 30, 30], 10, ahead_ms=150) == {"Slowest scrape": pytest.approx(150)}
     assert missed([30, 30, 150], 10) == {"Slowest scrape": pytest.approx(150)}
