@@ -24,7 +24,6 @@ PROFILE = "h100x8"
 PROCESS_MIB = 100
 ROUND_SECONDS = 1
 REST_SECONDS = 0.03
-LEAD_SECONDS = 0.02
 SLEEP_SECONDS = 1_000_000
 """Each pod's processes sleep this much plus the pod's number, by which they are found."""
 
@@ -102,7 +101,8 @@ def fetch(url: str) -> None:
 def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     """Seconds with a scrape alternate with seconds that have none.
 
-    Every other scrape starts with a Prepare. The rest start ahead of one, which finds them at any stage.
+    Every other scrape starts with a Prepare. The others are spread over the rest before one, so that it
+    arrives during them.
     """
     plugin = calls.Caller(driver.socket())
     claim = calls.allocate(ns, "timed", driver.devices()[-1]["name"], "1Gi")
@@ -125,7 +125,7 @@ def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(span, fetch, url).result()
         for number in range(1, rounds + 1):
-            for lead in (0, LEAD_SECONDS * number / rounds):
+            for lead in (0, REST_SECONDS * number / (rounds + 1)):
                 quiet += prepares(REST_SECONDS - lead)
                 scrape = pool.submit(span, fetch, url)
                 if lead:
@@ -149,8 +149,8 @@ def judge(
         Row("Prepare p50, never scraped", usual, " ms"),
         Row("Slowest Prepare, never scraped", max(each.ms for each in quiet), " ms"),
         Row("Prepare p50, scraped every second", median(each.ms for each in scraped), " ms"),
-        *_overlaps("starts with a scrape", scrapes, scraped, usual),
-        *(_overlaps("arrives during a scrape", ahead, scraped, usual) if ahead else ()),
+        *_overlaps("", scrapes, scraped, usual),
+        *(_overlaps(" (scrape first)", ahead, scraped, usual) if ahead else ()),
     ]
 
 
@@ -161,10 +161,10 @@ def _overlaps(which: str, scrapes: Sequence[Span], prepares: list[Span], usual: 
     if not overlapping:
         sys.exit("No Prepare overlapped a scrape, so its effect is unknown; raise --rounds")
     return [
-        Row(f"A Prepare that {which}: cases", len(overlapping)),
-        Row("Its p50", median(overlapping), " ms"),
-        Row("Its ratio to never scraped", median(overlapping) / usual, most=1.1),
-        Row("Its slowest", max(overlapping), " ms"),
+        Row(f"Scrapes that a Prepare overlapped{which}", len(overlapping)),
+        Row(f"Overlapping Prepare p50{which}", median(overlapping), " ms"),
+        Row(f"Its ratio to never scraped{which}", median(overlapping) / usual, most=1.1),
+        Row(f"Slowest overlapping Prepare{which}", max(overlapping), " ms"),
     ]
 
 

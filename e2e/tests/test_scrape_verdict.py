@@ -27,7 +27,9 @@ def test_a_scrape_that_blocks_the_few_prepares_that_it_meets_is_a_miss():
 
 
 def test_a_scrape_that_delays_only_a_prepare_that_arrives_during_it_is_a_miss():
-    assert missed([30, 30, 30], 10, arriving_ms=12) == {"Its ratio to never scraped": pytest.approx(1.2)}
+    assert missed([30, 30, 30], 10, arriving_ms=12) == {
+        "Its ratio to never scraped (scrape first)": pytest.approx(1.2)
+    }
 
 
 def test_one_slow_scrape_is_a_miss():

@@ -14,6 +14,7 @@ from aliquot.usage.sampler import Sampler
 from aliquot.watchdog import findings
 
 _SAMPLES_A_READING = 3  # Nothing acts on power or utilisation, and scrapes are rarer still.
+_METER_SECONDS = 5  # At most, since each scrape goes through the receipts that have yet to be discarded.
 _GIVE_WAY_SECONDS = 0.5
 
 
@@ -40,6 +41,7 @@ def attach(node: Node, sampler: Sampler) -> None:
         catalog=lambda: node.catalog,
         leading=node.active,
         prepares=node.prepares,
+        discard_receipts=False,
     )
 
     def note(sample: Sample) -> None:
@@ -59,9 +61,11 @@ def attach(node: Node, sampler: Sampler) -> None:
         meter.update(pause=pause_for([node.prepares, node.scrapes], _GIVE_WAY_SECONDS))
 
     # Apart, so that neither a hanging GPU nor a full disk holds up the others.
-    steps = {"meter": update_meter, "mps-restarts": restarts.count}
-    loops = [Loop(each, step, lambda: node.config.sample_seconds) for each, step in steps.items()]
-    loops.append(Loop("readings", activity.read, lambda: _SAMPLES_A_READING * node.config.sample_seconds))
+    loops = [
+        Loop("meter", update_meter, lambda: min(node.config.sample_seconds, _METER_SECONDS)),
+        Loop("mps-restarts", restarts.count, lambda: node.config.sample_seconds),
+        Loop("readings", activity.read, lambda: _SAMPLES_A_READING * node.config.sample_seconds),
+    ]
     node.loops += loops
     node.offering.listeners += [loop.wake for loop in loops]
     sampler.subscribe(note)

@@ -97,9 +97,12 @@ class Accrual:
         """`sampled` is by claim UID. A receipt must follow its record in `claims`."""
         books, now = self._books, self._now
         present = {tab_key(claim): claim for claim in claims if _charged(claim)}
-        held = {grant.gpu_uuid: grant for claim in present.values() for grant in _charged(claim)}
+        closed = {key for key, tab in books.tabs.items() if tab.closed}
+        # A receipt that only waits to be discarded has nothing left to count, and keeps no card on the bill.
+        unsettled = {key: claim for key, claim in present.items() if not (claim.released and key in closed)}
+        held = {grant.gpu_uuid: grant for claim in unsettled.values() for grant in _charged(claim)}
         self._add_cards(catalog, held)
-        for key, claim in present.items():
+        for key, claim in unsettled.items():
             self._count_claim(key, claim, team_of, sampled.get(claim.claim.uid, ()))
         for card in books.cards.values():
             span = _billable(card.counted, now)
@@ -148,7 +151,7 @@ class Accrual:
         if tab is None:
             tab = self._books.tabs[key] = Tab(self._uncounted_since(claim))
         team = team_of(claim, tab.team)
-        if team is None or (tab.closed and claim.released):
+        if team is None:
             return
         # One that ended while this update was under way is closed by the next.
         released = claim.released

@@ -4,7 +4,6 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -16,14 +15,14 @@ from aliquot.metrics.meter import Meter
 from aliquot.metrics.operations import Operations
 from aliquot.model.device import Catalog
 from aliquot.model.quantity import MIB
-from aliquot.system.precedence import Precedence
+from aliquot.system.precedence import Precedence, pause_for
 from aliquot.usage.sample import Sample
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 USAGE_TYPE = "application/json"
 
 _METER_PATIENCE_SECONDS = 0.05
-_GIVE_WAY_SECONDS = 0.04
+_GIVE_WAY_SECONDS = 0.025  # On top of the HTTP server's.
 
 
 class Exporter:
@@ -37,9 +36,12 @@ class Exporter:
         catalog: Callable[[], Catalog],
         leading: Callable[[], bool],
         prepares: Precedence,
+        discard_receipts: bool = True,
     ) -> None:
+        """Discarding is slow. Where a loop calls the meter's `update`, leave it to that."""
         self._node = node
         self._meter = meter
+        self._count = meter.update if discard_receipts else meter.count
         self._activity = activity
         self._operations = operations
         self._catalog = catalog
@@ -56,11 +58,16 @@ class Exporter:
 
     def collect(self) -> Iterator[Metric]:
         """Each family is rendered as it is taken, so a Prepare can pass between any two."""
-        pause = partial(self._prepares.give_way, time.monotonic() + _GIVE_WAY_SECONDS)
+        give_way = pause_for([self._prepares], _GIVE_WAY_SECONDS)
+
+        def pause() -> None:
+            time.sleep(0)  # A call that has just arrived needs the interpreter to make itself known.
+            give_way()
+
         pause()
         # Counting up to this instant lets a bill place the end of a month between two scrapes.
         with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
-            self._meter.count(_METER_PATIENCE_SECONDS, pause)
+            self._count(_METER_PATIENCE_SECONDS, pause)
         for family in self._families():
             pause()
             yield family

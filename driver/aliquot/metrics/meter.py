@@ -75,7 +75,7 @@ class Meter:
             pause()
 
     def count(self, patience: float = -1, pause: Pause = no_pause) -> None:
-        """Gives up if another count is still under way after `patience` seconds."""
+        """Gives up if another count, paused or not, is still under way after `patience` seconds."""
         if not self._mutex.acquire(timeout=patience):
             return
         try:

@@ -4,14 +4,15 @@ import contextlib
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
 import structlog
 
 from aliquot.model.errors import AliquotError
-from aliquot.system.precedence import Precedence, pause_for
+from aliquot.system.precedence import Precedence
 
 log = structlog.get_logger()
 
@@ -20,16 +21,19 @@ Route = Callable[[], tuple[str, bytes]]
 
 TEXT = "text/plain; charset=utf-8"
 
-_GIVE_WAY_SECONDS = 0.02
+_GIVE_WAY_SECONDS = 0.015
+_SERVE_SECONDS = 0.1  # Between two waits, so that a probe never queues behind those of other requests.
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
+    request_queue_size = 128
 
-    def __init__(self, port: int, routes: Mapping[str, Route], urgent: Sequence[Precedence] = ()) -> None:
+    def __init__(self, port: int, routes: Mapping[str, Route], prepares: Precedence | None = None) -> None:
         self.routes = routes
-        self._urgent = urgent
+        self._prepares = prepares or Precedence()
+        self._deadline = float("-inf")
         self.address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         try:
             super().__init__(("", port), _Handler)
@@ -43,7 +47,10 @@ class HttpServer(socketserver.ThreadingTCPServer):
 
     def get_request(self) -> tuple[socket.socket, object]:
         """Starting a thread and parsing a request would each take the interpreter from a Prepare."""
-        pause_for(self._urgent, _GIVE_WAY_SECONDS)()
+        if self._prepares.busy():
+            if (now := time.monotonic()) > self._deadline + _SERVE_SECONDS:
+                self._deadline = now + _GIVE_WAY_SECONDS
+            self._prepares.give_way(self._deadline)
         return super().get_request()
 
     def start(self) -> None:

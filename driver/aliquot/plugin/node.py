@@ -63,7 +63,7 @@ class Node:
         self.mps = MpsClient(host, settings.run_dir)
         self.prepares = Precedence()
         self.scrapes = Precedence()
-        """A scrape gives way to the Prepare calls that are under way, and a sample to both."""
+        """HTTP requests give way to Prepare calls. The sampler and the meter give way to scrapes as well."""
 
         discovery = Discovery(api)
         toolkit = Toolkit(host, settings.bin_dir, settings.run_dir)
@@ -119,7 +119,7 @@ class Node:
 
     def run(self, stop: threading.Event) -> None:
         """Slices, claims and MPS daemons all stay when it stops, so tenants notice nothing."""
-        http = HttpServer(self.settings.http_port, self.routes, [self.prepares])
+        http = HttpServer(self.settings.http_port, self.routes, self.prepares)
         log.info(
             "starting", version=__version__, node=self.settings.node_name, simulated=self.settings.simulated
         )

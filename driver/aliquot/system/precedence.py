@@ -53,18 +53,20 @@ class Precedence:
         with self._changed:
             waited = self._calls > 0
             self._changed.wait_for(lambda: not self._calls, deadline - time.monotonic())
-        if waited and time.monotonic() < deadline:
-            time.sleep(_ANSWER_SECONDS)  # It has yet to send its answer.
+        if waited and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _ANSWER_SECONDS))  # It has yet to send its answer.
 
 
 def pause_for(urgent: Sequence[Precedence], seconds: float) -> Pause:
-    """Gives way to any of these that is busy, until `seconds` from now. Cheap while none is."""
-    deadline = time.monotonic() + seconds
+    """Gives way to any of these that is busy, for `seconds` over all its calls. Cheap while none is."""
 
     def pause() -> None:
+        nonlocal seconds
         for work in urgent:
-            if work.busy():
+            if seconds > 0 and work.busy():
+                deadline = time.monotonic() + seconds
                 work.give_way(deadline)
+                seconds = deadline - time.monotonic()
 
     return pause
 

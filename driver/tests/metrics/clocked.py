@@ -54,7 +54,7 @@ class Pods:
 class ClockedNode:
     """Its cards offer round numbers of GiB, so that answers can be worked out by hand."""
 
-    def __init__(self, folder, *cards, name="node", time=1_700_000_000):
+    def __init__(self, folder, *cards, name="node", time=1_700_000_000, **exporting):
         self.folder, self.name, self.time = folder, name, time
         self.counters = folder / "usage.json"
         self.clock_error, self.boot, self.booted = 0, 0, time
@@ -64,7 +64,8 @@ class ClockedNode:
             for index, (model, gib) in enumerate(cards)
         ]
         self.catalog = self.listing(*self.gpus)
-        self._uids = itertools.count()
+        self._uids, self.prepares = itertools.count(), Precedence()
+        self._exporting = {"prepares": self.prepares, **exporting}
         self.restart()
         self.meter.update()
 
@@ -84,7 +85,7 @@ class ClockedNode:
         state = {"catalog": lambda: self.catalog, "leading": lambda: self.leading}
         self.meter = Meter(self.counters, self.store, self.teams, sample=self.sample, now=self.now, **state)
         activity, operations = Activity(None, state["catalog"]), Operations(self.name, (), lambda: 0)
-        self.exporter = Exporter(self.name, self.meter, activity, operations, prepares=Precedence(), **state)
+        self.exporter = Exporter(self.name, self.meter, activity, operations, **self._exporting, **state)
 
     def reboot(self, seconds):
         self.time += seconds

@@ -67,7 +67,6 @@ def test_jobs_between_two_updates_are_exact_and_keep_their_team(node):
         node.unprepare("a/job")
 
     assert reserved(node.scrape(20), "team") == {"vision": 4}
-    node.meter.update()
     assert node.store.receipts() == []
     assert reserved(node.scrape(20), "team") == {"vision": 4}
 
@@ -169,51 +168,17 @@ def test_a_claim_whose_pod_never_shows_has_no_team(node):
     assert reserved(node.scrape(95), "team") == {"": 50}
 
 
-def test_a_scrape_leaves_the_receipt_and_a_crash_before_it_is_discarded_counts_it_once(node):
+def test_a_crash_before_the_receipt_is_discarded_counts_it_once(node, monkeypatch):
     node.prepare("a/job", 40)
     node.time += 10
     node.unprepare("a/job")
-    assert reserved(node.scrape()) == {"a": 5}
-    assert len(node.store.receipts()) == 1
+    monkeypatch.setattr(node.store, "discard_receipt", lambda receipt: None)
+    node.scrape()
 
     node.restart()
 
     assert reserved(node.scrape(3600)) == {"a": 5}
-    node.meter.update()
     assert node.store.receipts() == []
-
-
-def test_scrapes_between_the_discards_are_up_to_date_and_count_each_job_once(node):
-    for name in "abc":
-        node.prepare(f"a/{name}", 40)
-        node.time += 10
-        node.unprepare(f"a/{name}")
-    node.prepare("b/long")
-    seen = []
-
-    node.meter.update(pause=lambda: seen.append((len(node.store.receipts()), reserved(node.scrape(1)))))
-
-    assert seen == [(3, {"a": 15, "b": 1}), (2, {"a": 15, "b": 2}), (1, {"a": 15, "b": 3})]
-    assert node.store.receipts() == []
-
-
-def test_a_job_that_starts_and_ends_in_any_pause_of_a_count_is_counted_once(node):
-    jobs = []
-
-    def job():
-        jobs.append(f"a/job{len(jobs)}")
-        node.prepare(jobs[-1], team="vision")
-        node.time += 10
-        if len(jobs) > 1:
-            node.unprepare(jobs[-2])
-
-    job()
-    node.meter.count(pause=job)
-    node.unprepare(jobs[-1])
-    node.meter.update()
-
-    assert len(jobs) > 2
-    assert reserved(node.scrape(), "team") == {"vision": 20 * len(jobs) - 10}
 
 
 def test_steps_of_the_wall_clock_change_nothing(node):
@@ -291,8 +256,6 @@ def test_a_full_disk_holds_the_counters_still_and_loses_nothing(node, monkeypatc
         node.time += 10
         node.unprepare("a/job")
         assert reserved(node.scrape(10)) == reserved(node.scrape(10)) == {"a": 10}
-        with pytest.raises(OSError, match="No space"):
-            node.meter.update()
     node.restart()
 
     assert reserved(node.scrape(10)) == {"a": 20}
@@ -324,8 +287,10 @@ def test_an_idle_tenants_series_end_and_come_back_as_new_ones(node):
     assert reserved(node.scrape(2), "since") == {"1700259211000": 2}
 
 
+@pytest.mark.parametrize("discard_receipts", [True, False])
 @pytest.mark.parametrize("seed", range(5))
-def test_any_run_of_jobs_and_crashes_adds_up_and_never_falls(node, seed):
+def test_any_run_of_jobs_and_crashes_adds_up_and_never_falls(tmp_path, seed, discard_receipts):
+    node = ClockedNode(tmp_path, A100, discard_receipts=discard_receipts)
     chance, held, expected, last = random.Random(seed), {}, dict.fromkeys("abc", 0.0), {}
     for _ in range(60):
         seconds, claim = chance.choice((0.5, 4, 45, 400)), f"{chance.choice('abc')}/job{chance.randrange(2)}"

@@ -61,17 +61,6 @@ def test_readiness_needs_the_kubelet_and_liveness_needs_both_sockets(api, make):
     assert plugin.probe("/other")[0] == 404
 
 
-def test_a_request_gives_way_to_a_prepare_but_is_answered_while_that_hangs(make, monkeypatch):
-    plugin, waits = make().start(), []
-    prepares, give_way = plugin.node.prepares, plugin.node.prepares.give_way
-    monkeypatch.setattr(prepares, "give_way", lambda until: waits.append(until) or give_way(until))
-
-    with prepares.urgent():
-        assert plugin.probe("/other")[0] == 404
-
-    assert len(waits) == 1
-
-
 def test_a_wrong_node_name_is_named_by_readiness(api, make):
     api.objects["nodes"].clear()
 

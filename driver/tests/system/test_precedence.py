@@ -55,12 +55,13 @@ def test_work_that_is_expected_but_never_begins_holds_others_up_only_briefly(clo
     assert not awaited.busy()
 
 
-def test_the_pauses_of_one_piece_of_work_share_a_deadline(clock):
+def test_the_pauses_of_one_piece_of_work_share_its_allowance(clock):
     precedence = Precedence()
     pause = pause_for([precedence], 0.05)
 
     for _ in range(1000):
+        clock.sleep(1)
         precedence.expect()
         pause()
 
-    assert clock.now == pytest.approx(0.05)
+    assert clock.now - 1000 == pytest.approx(0.05)

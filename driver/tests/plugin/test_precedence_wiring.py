@@ -1,0 +1,54 @@
+"""What gives way to a Prepare in a running plugin, and what it leaves to its loops."""
+
+from types import SimpleNamespace
+
+from aliquot.cli import metrics_wiring, watchdog_wiring
+from aliquot.model.allocation import ClaimRef
+from aliquot.model.share import PreparedClaim
+from aliquot.plugin import http
+from aliquot.system import clock
+from aliquot.system.precedence import Precedence
+from tests.plugin.running import until
+
+
+def test_a_prepare_call_is_expected_as_it_arrives(make, monkeypatch):
+    expecting = []
+    monkeypatch.setattr(Precedence, "expect", lambda self: expecting.append(self))
+
+    plugin = make().start()  # Its probe is an empty Prepare.
+
+    assert set(expecting) == {plugin.node.prepares}
+
+
+def test_requests_beside_a_prepare_that_hangs_share_one_wait_and_are_answered(make, monkeypatch):
+    plugin, deadlines, now = make().start(), [], [0]
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    prepares, give_way = plugin.node.prepares, plugin.node.prepares.give_way
+    monkeypatch.setattr(prepares, "give_way", lambda until: deadlines.append(until) or give_way(until))
+
+    with prepares.urgent():
+        for now[0] in (0, 0.02, 0.04, 1):
+            assert plugin.probe("/other")[0] == 404
+
+    assert deadlines == [0.015, 0.015, 0.015, 1.015]
+
+
+def test_a_scrape_leaves_receipts_to_the_meters_loop(make):
+    plugin = make()
+    node, now = plugin.node, clock.now("boot")
+    metrics_wiring.attach(node, watchdog_wiring.attach(node))
+    [meter] = (loop for loop in node.loops if loop.name == "meter")
+    node.loops.remove(meter)
+    plugin.start()
+    until(node.active)
+    claim = ClaimRef("team", "job", "uid")
+    node.store.save(PreparedClaim(claim=claim, grants=(), boot_id="boot", driver_version="615", prepared=now))
+    node.store.remove(claim.uid, now)
+    released = plugin.settings.state_dir / "released"
+
+    assert "aliquot_meter_time_seconds{" in plugin.probe("/metrics")[1]
+    assert len(list(released.iterdir())) == 1
+
+    node.loops.append(meter)
+    meter.start()
+    until(lambda: not list(released.iterdir()))
