@@ -8,7 +8,7 @@ from aliquot.metrics.teams import Teams
 from aliquot.plugin.node import Node
 from aliquot.system import clock
 from aliquot.system.loops import Loop
-from aliquot.system.precedence import pause_for
+from aliquot.system.precedence import pause_for, wake_politely
 from aliquot.usage.sample import Sample
 from aliquot.usage.sampler import Sampler
 from aliquot.watchdog import findings
@@ -54,6 +54,7 @@ def attach(node: Node, sampler: Sampler) -> None:
         )
 
     def scrape() -> tuple[str, bytes]:
+        wake_politely()  # Each request has a thread of its own.
         with node.scrapes.urgent():
             return METRICS_TYPE, exporter.metrics()
 

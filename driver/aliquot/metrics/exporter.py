@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.samples import Sample as Line
 
 from aliquot.hardware.readings import Readings
 from aliquot.metrics import counters, gpus, tenants
@@ -15,7 +16,7 @@ from aliquot.metrics.meter import Meter
 from aliquot.metrics.operations import Operations
 from aliquot.model.device import Catalog
 from aliquot.model.quantity import MIB
-from aliquot.system.precedence import Precedence, pause_for
+from aliquot.system.precedence import Pause, Precedence, pause_for, with_breaks
 from aliquot.usage.sample import Sample
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -23,6 +24,17 @@ USAGE_TYPE = "application/json"
 
 _METER_PATIENCE_SECONDS = 0.05
 _GIVE_WAY_SECONDS = 0.025  # On top of the HTTP server's.
+
+
+class _PausingLines(list[Line]):
+    def __init__(self, lines: list[Line], pause: Pause) -> None:
+        super().__init__(lines)
+        self._pause = pause
+
+    def __iter__(self) -> Iterator[Line]:
+        for line in super().__iter__():
+            self._pause()
+            yield line
 
 
 class Exporter:
@@ -57,19 +69,15 @@ class Exporter:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        """Each family is rendered as it is taken, so a Prepare can pass between any two."""
-        give_way = pause_for([self._prepares], _GIVE_WAY_SECONDS)
-
-        def pause() -> None:
-            time.sleep(0)  # A call that has just arrived needs the interpreter to make itself known.
-            give_way()
-
+        """Each line is rendered as it is taken, so a Prepare can pass between any two."""
+        pause = with_breaks(pause_for([self._prepares], _GIVE_WAY_SECONDS))
         pause()
         # Counting up to this instant lets a bill place the end of a month between two scrapes.
         with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
             self._count(_METER_PATIENCE_SECONDS, pause)
         for family in self._families():
             pause()
+            family.samples = _PausingLines(family.samples, pause)
             yield family
 
     def _families(self) -> Iterator[Metric]:

@@ -1,6 +1,7 @@
 """Lets background work give way to what a pod is waiting for. Python's threads have no priorities."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -11,7 +12,10 @@ Pause = Callable[[], None]
 
 _SWITCH_SECONDS = 0.0005
 _ARRIVAL_SECONDS = 0.002
-_ANSWER_SECONDS = 0.002
+_ANSWER_SECONDS = 0.002  # A call that has ended has yet to send its answer.
+_POLL_SECONDS = 0.002  # To wake a waiter would cost the urgent thread time.
+_STRETCH_SECONDS = 0.00025
+_BREAKS_SECONDS = 0.01  # In all: where every core is busy, each break lasts another program's turn.
 
 
 def switch_threads_often() -> None:
@@ -19,9 +23,15 @@ def switch_threads_often() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 
+def wake_politely() -> None:
+    """From now on this thread takes no core from another when it wakes. Its share of the CPU is unchanged."""
+    with contextlib.suppress(AttributeError, OSError):  # Linux alone has it, and a sandbox may refuse.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 class Precedence:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._mutex = threading.Lock()
         self._calls = 0
         self._last_end = self._expected_until = float("-inf")
 
@@ -31,15 +41,14 @@ class Precedence:
 
     @contextlib.contextmanager
     def urgent(self) -> Iterator[None]:
-        with self._changed:
+        with self._mutex:
             self._calls += 1
         try:
             yield
         finally:
-            with self._changed:
-                self._calls -= 1
+            with self._mutex:
                 self._last_end = time.monotonic()
-                self._changed.notify_all()
+                self._calls -= 1
 
     def busy(self, within: float = 0) -> bool:
         """Whether urgent work is expected or under way, or was in the last `within` seconds."""
@@ -48,13 +57,8 @@ class Precedence:
     def give_way(self, deadline: float) -> None:
         """Waits for urgent work to end, but not past this reading of the monotonic clock."""
         time.sleep(0)  # A call that has just arrived needs the interpreter to make itself known.
-        if (left := min(self._expected_until, deadline) - time.monotonic()) > 0:
-            time.sleep(left)
-        with self._changed:
-            waited = self._calls > 0
-            self._changed.wait_for(lambda: not self._calls, deadline - time.monotonic())
-        if waited and (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(left, _ANSWER_SECONDS))  # It has yet to send its answer.
+        while self.busy(_ANSWER_SECONDS) and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _POLL_SECONDS))
 
 
 def pause_for(urgent: Sequence[Precedence], seconds: float) -> Pause:
@@ -69,6 +73,21 @@ def pause_for(urgent: Sequence[Precedence], seconds: float) -> Pause:
                 seconds = deadline - time.monotonic()
 
     return pause
+
+
+def with_breaks(pause: Pause) -> Pause:
+    """Also lets go of the core now and then: a call that is woken there can't begin until it does."""
+    next_break, left = float("-inf"), _BREAKS_SECONDS
+
+    def pause_or_break() -> None:
+        nonlocal next_break, left
+        if left > 0 and (began := time.monotonic()) > next_break:
+            time.sleep(0)  # Not sched_yield, which keeps the interpreter.
+            ended = time.monotonic()
+            next_break, left = ended + _STRETCH_SECONDS, left - (ended - began)
+        pause()
+
+    return pause_or_break
 
 
 def no_pause() -> None:

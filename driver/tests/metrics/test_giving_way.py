@@ -102,3 +102,14 @@ def test_a_prepare_that_arrives_as_a_scrape_begins_to_count_passes_before_the_sa
     node.scrape(60)
 
     assert order == ["arrived", "passed", "saved"]
+
+
+def test_a_prepare_can_pass_between_two_lines_of_one_family(node, monkeypatch):
+    passed = []
+    monkeypatch.setattr(node.prepares, "busy", lambda: True)
+    monkeypatch.setattr(node.prepares, "give_way", passed.append)
+    monkeypatch.setattr("aliquot.metrics.exporter._GIVE_WAY_SECONDS", 60)
+    family = next(each for each in node.exporter.collect() if each.name == "aliquot_gpu_healthy")
+    passed.clear()
+
+    assert [len(passed) for _ in family.samples] == [1, 2]

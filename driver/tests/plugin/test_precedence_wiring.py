@@ -1,8 +1,10 @@
 """What gives way to a Prepare in a running plugin, and what it leaves to its loops."""
 
+import os
 from types import SimpleNamespace
 
 from aliquot.cli import metrics_wiring, watchdog_wiring
+from aliquot.metrics.exporter import Exporter
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.share import PreparedClaim
 from aliquot.plugin import http
@@ -31,6 +33,18 @@ def test_requests_beside_a_prepare_that_hangs_share_one_wait_and_are_answered(ma
             assert plugin.probe("/other")[0] == 404
 
     assert deadlines == [0.015, 0.015, 0.015, 1.015]
+
+
+def test_a_scrape_changes_the_scheduling_of_its_own_thread_alone(make, monkeypatch):
+    plugin = make()
+    metrics_wiring.attach(plugin.node, watchdog_wiring.attach(plugin.node))
+    for page in ("metrics", "usage"):
+        monkeypatch.setattr(Exporter, page, lambda self: b"%d" % os.sched_getscheduler(0))
+    plugin.start()
+
+    policies = [int(plugin.probe(path)[1]) for path in ("/metrics", "/usage")]
+
+    assert policies == [os.SCHED_BATCH, os.sched_getscheduler(0)]
 
 
 def test_a_scrape_leaves_receipts_to_the_meters_loop(make):

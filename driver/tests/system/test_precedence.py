@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from aliquot.system import precedence as module
-from aliquot.system.precedence import Precedence, pause_for
+from aliquot.system.precedence import Precedence, pause_for, with_breaks
 
 
 def test_background_work_resumes_when_the_urgent_work_has_ended():
@@ -65,3 +65,16 @@ def test_the_pauses_of_one_piece_of_work_share_its_allowance(clock):
         pause()
 
     assert clock.now - 1000 == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(("break_lasts", "breaks"), [(0, 50), (0.004, 3)])
+def test_work_takes_a_break_after_each_stretch_until_the_breaks_prove_long(clock, break_lasts, breaks):
+    taken, paused, work = [], [], clock.sleep
+    clock.sleep = lambda seconds: taken.append(seconds) or work(break_lasts)
+    pause = with_breaks(lambda: paused.append(clock.now))
+
+    for _ in range(100):
+        pause()
+        work(0.0002)
+
+    assert (len(taken), len(paused)) == (breaks, 100)
