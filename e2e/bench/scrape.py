@@ -5,6 +5,7 @@ A missed target makes the exit status 1.
 
 import argparse
 import multiprocessing
+import random
 import re
 import sys
 import time
@@ -124,7 +125,8 @@ def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     # In this process, the scraper would hold up the client that times Prepare.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(span, fetch, url).result()
-        for number in range(1, rounds + 1):
+        # Shuffled, since the longest leads overlap nothing, and the machine's speed drifts.
+        for number in random.Random(0).sample(range(1, rounds + 1), rounds):
             for lead in (0, REST_SECONDS * number / (rounds + 1)):
                 quiet += prepares(REST_SECONDS - lead)
                 scrape = pool.submit(span, fetch, url)

@@ -8,13 +8,13 @@ from aliquot.metrics.teams import Teams
 from aliquot.plugin.node import Node
 from aliquot.system import clock
 from aliquot.system.loops import Loop
-from aliquot.system.precedence import pause_for, wake_politely
+from aliquot.system.precedence import pause_for, waking_politely
 from aliquot.usage.sample import Sample
 from aliquot.usage.sampler import Sampler
 from aliquot.watchdog import findings
 
 _SAMPLES_A_READING = 3  # Nothing acts on power or utilisation, and scrapes are rarer still.
-_METER_SECONDS = 5  # At most, since each scrape goes through the receipts that have yet to be discarded.
+_METER_SECONDS = 5  # Even if samples are rarer: each scrape goes through the receipts not yet discarded.
 _GIVE_WAY_SECONDS = 0.5
 
 
@@ -54,8 +54,7 @@ def attach(node: Node, sampler: Sampler) -> None:
         )
 
     def scrape() -> tuple[str, bytes]:
-        wake_politely()  # Each request has a thread of its own.
-        with node.scrapes.urgent():
+        with node.scrapes.urgent(), waking_politely():
             return METRICS_TYPE, exporter.metrics()
 
     def update_meter() -> None:

@@ -53,7 +53,7 @@ class Exporter:
         """Discarding is slow. Where a loop calls the meter's `update`, leave it to that."""
         self._node = node
         self._meter = meter
-        self._count = meter.update if discard_receipts else meter.count
+        self._discard_receipts = discard_receipts
         self._activity = activity
         self._operations = operations
         self._catalog = catalog
@@ -74,7 +74,10 @@ class Exporter:
         pause()
         # Counting up to this instant lets a bill place the end of a month between two scrapes.
         with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
-            self._count(_METER_PATIENCE_SECONDS, pause)
+            if self._discard_receipts:
+                self._meter.update(_METER_PATIENCE_SECONDS)
+            else:
+                self._meter.count(_METER_PATIENCE_SECONDS, pause)
         for family in self._families():
             pause()
             family.samples = _PausingLines(family.samples, pause)

@@ -70,14 +70,14 @@ class Meter:
     def update(self, patience: float = -1, pause: Pause = no_pause) -> None:
         """Counts, then discards the receipts that are settled. No scrape is kept waiting during a pause."""
         pause()
-        self.count(patience)
-        while self._discard_one(patience):
-            pause()
+        if self.count(patience):
+            while self._discard_one(patience):
+                pause()
 
-    def count(self, patience: float = -1, pause: Pause = no_pause) -> None:
-        """Gives up if another count, paused or not, is still under way after `patience` seconds."""
+    def count(self, patience: float = -1, pause: Pause = no_pause) -> bool:
+        """False if it gave up: another count, paused or not, was under way after `patience` seconds."""
         if not self._mutex.acquire(timeout=patience):
-            return
+            return False
         try:
             self._settled = []
             if self._leading():
@@ -86,6 +86,7 @@ class Meter:
                 self._books = self._saved_at = self.statement = None
                 self._on_duty_since = self._now()
                 self._teams.forget()
+            return True
         finally:
             self._mutex.release()
 

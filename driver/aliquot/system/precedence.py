@@ -23,10 +23,15 @@ def switch_threads_often() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 
-def wake_politely() -> None:
-    """From now on this thread takes no core from another when it wakes. Its share of the CPU is unchanged."""
-    with contextlib.suppress(AttributeError, OSError):  # Linux alone has it, and a sandbox may refuse.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+@contextlib.contextmanager
+def waking_politely() -> Iterator[None]:
+    """Inside, this thread takes no core from another when it wakes. Its share of the CPU is unchanged."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # Linux alone has it, and a sandbox may refuse.
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            undo.callback(os.sched_setscheduler, 0, *before)
+        yield
 
 
 class Precedence:

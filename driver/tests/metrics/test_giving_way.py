@@ -76,6 +76,17 @@ def test_no_count_runs_beside_a_discard(node, monkeypatch):
     assert counted == [False]
 
 
+def test_an_update_that_gives_up_counting_does_not_wait_again_to_discard(node, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(node.meter, "_discard_one", attempts.append)
+
+    assert node.meter.count(pause=lambda: node.meter.update(patience=0))
+    assert attempts == []
+
+    node.meter.update(patience=0)
+    assert attempts == [0]
+
+
 def test_a_job_that_starts_and_ends_in_any_pause_of_a_count_is_counted_once_for_its_team(node):
     jobs = []
 

@@ -35,16 +35,24 @@ def test_requests_beside_a_prepare_that_hangs_share_one_wait_and_are_answered(ma
     assert deadlines == [0.015, 0.015, 0.015, 1.015]
 
 
-def test_a_scrape_changes_the_scheduling_of_its_own_thread_alone(make, monkeypatch):
-    plugin = make()
-    metrics_wiring.attach(plugin.node, watchdog_wiring.attach(plugin.node))
-    for page in ("metrics", "usage"):
-        monkeypatch.setattr(Exporter, page, lambda self: b"%d" % os.sched_getscheduler(0))
-    plugin.start()
+def test_a_scrape_runs_as_batch_work_and_leaves_its_thread_as_it_was(make, monkeypatch):
+    node, before = make().node, os.sched_getscheduler(0)
+    metrics_wiring.attach(node, watchdog_wiring.attach(node))
+    monkeypatch.setattr(Exporter, "metrics", lambda self: os.sched_getscheduler(0))
 
-    policies = [int(plugin.probe(path)[1]) for path in ("/metrics", "/usage")]
+    assert node.routes["/metrics"]()[1] == os.SCHED_BATCH
+    assert os.sched_getscheduler(0) == before
 
-    assert policies == [os.SCHED_BATCH, os.sched_getscheduler(0)]
+
+def test_a_scrape_is_answered_where_batch_scheduling_is_refused(make, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    node = make().node
+    metrics_wiring.attach(node, watchdog_wiring.attach(node))
+    monkeypatch.setattr(os, "sched_setscheduler", refuse)
+
+    assert b"aliquot_build_info{" in node.routes["/metrics"]()[1]
 
 
 def test_a_scrape_leaves_receipts_to_the_meters_loop(make):
