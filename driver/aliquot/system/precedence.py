@@ -12,9 +12,9 @@ Pause = Callable[[], None]
 
 _SWITCH_SECONDS = 0.0005
 _ARRIVAL_SECONDS = 0.002
-_ANSWER_SECONDS = 0.001  # A call that has ended has yet to send its answer.
+_ANSWER_SECONDS = 0.002  # A call that has ended has yet to send its answer.
 _POLL_SECONDS = 0.002  # To wake a waiter would cost the urgent thread time.
-_STRETCH_SECONDS = 0.0005
+_STRETCH_SECONDS = 0.00025
 _BREAKS_SECONDS = 0.01  # In all: where every core is busy, each break lasts another program's turn.
 
 

@@ -75,6 +75,6 @@ def test_work_takes_a_break_after_each_stretch_until_the_breaks_prove_long(clock
 
     for _ in range(100):
         pause()
-        work(0.0004)
+        work(0.0002)
 
     assert (len(taken), len(paused)) == (breaks, 100)
