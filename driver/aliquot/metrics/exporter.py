@@ -16,7 +16,7 @@ from aliquot.metrics.meter import Meter
 from aliquot.metrics.operations import Operations
 from aliquot.model.device import Catalog
 from aliquot.model.quantity import MIB
-from aliquot.system.precedence import Pause, Precedence, pause_for, with_breaks
+from aliquot.system.precedence import Pause, Precedence, pause_for, pausing, with_breaks
 from aliquot.usage.sample import Sample
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -32,9 +32,7 @@ class _PausingLines(list[Line]):
         self._pause = pause
 
     def __iter__(self) -> Iterator[Line]:
-        for line in super().__iter__():
-            self._pause()
-            yield line
+        return pausing(super().__iter__(), self._pause)
 
 
 class Exporter:
@@ -78,8 +76,7 @@ class Exporter:
                 self._meter.update(_METER_PATIENCE_SECONDS)
             else:
                 self._meter.count(_METER_PATIENCE_SECONDS, pause)
-        for family in self._families():
-            pause()
+        for family in pausing(self._families(), pause):
             family.samples = _PausingLines(family.samples, pause)
             yield family
 

@@ -5,7 +5,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 Pause = Callable[[], None]
 """Called between the steps of some work, so that more urgent work can pass."""
@@ -93,6 +96,12 @@ def with_breaks(pause: Pause) -> Pause:
         pause()
 
     return pause_or_break
+
+
+def pausing(items: Iterable[T], pause: Pause) -> Iterator[T]:
+    for item in items:
+        pause()
+        yield item
 
 
 def no_pause() -> None:

@@ -1,10 +1,9 @@
 """The node's one sampler, which feeds both the watchdog and the metrics."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import TypeVar
 
 import structlog
 
@@ -16,14 +15,12 @@ from aliquot.model.device import Catalog
 from aliquot.model.gpu import Gpu
 from aliquot.model.share import PreparedClaim
 from aliquot.system.loops import Loop
-from aliquot.system.precedence import Pause, Precedence, pause_for
+from aliquot.system.precedence import Precedence, pause_for, pausing
 from aliquot.usage import attribution, origins
 from aliquot.usage.sample import Sample
 from aliquot.usage.tenants import Tenants
 
 log = structlog.get_logger()
-
-T = TypeVar("T")
 
 _PARALLEL_GPUS = 16
 _TURN_SECONDS = 0.1
@@ -63,17 +60,18 @@ class Sampler:
 
     def sample(self) -> Sample:
         gpus = [managed.gpu for managed in self._catalog().gpus.values()]
+        # A busy node's sample would slow a scrape or a Prepare that ran beside it.
         pause, listed_at = pause_for(self._urgent, _GIVE_WAY_SECONDS), origins.ticks_now()
-        readings = self._read_all(_pausing(gpus, pause))
+        readings = self._read_all(pausing(gpus, pause))
         # In this order, a process that is still there at the end had its claim in the records.
         tenants = Tenants(self._records(), self._pods())
         pids = {each.pid for seen in readings if isinstance(seen, Occupancy) for each in seen.processes}
-        found = self._origins.find(_pausing(pids, pause), listed_at)
+        found = self._origins.find(pausing(pids, pause), listed_at)
         usages = (
             attribution.attribute(gpu, seen, found, tenants)
             if isinstance(seen, Occupancy)
             else attribution.unreadable(gpu, seen, tenants)
-            for gpu, seen in _pausing(zip(gpus, readings, strict=True), pause)
+            for gpu, seen in pausing(zip(gpus, readings, strict=True), pause)
         )
         sample = self.latest = Sample(tuple(usages), tenants.admin_pods())
         for callback in self._subscribers:
@@ -97,10 +95,3 @@ class Sampler:
             return processes.occupancy(self._nvml, gpu, since_us)
         except NvmlFailure as error:
             return str(error)
-
-
-def _pausing(items: Iterable[T], pause: Pause) -> Iterator[T]:
-    """A busy node's sample would slow a scrape or a Prepare that ran beside it."""
-    for item in items:
-        pause()
-        yield item

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from aliquot.claims.store import Store
 from aliquot.kube.pods import Pod
+from aliquot.metrics import names
 from aliquot.metrics.exporter import Exporter
 from aliquot.metrics.gpus import Activity
 from aliquot.metrics.meter import Meter
@@ -41,6 +42,10 @@ def by(label, name, page):
             key = sample.labels.get(label)
             found[key] = found.get(key, 0) + sample.value
     return found
+
+
+def reserved(page, label="namespace"):
+    return by(label, names.RESERVED_GPU_SECONDS, page)
 
 
 class Pods:

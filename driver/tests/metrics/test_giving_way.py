@@ -4,16 +4,12 @@ import pytest
 
 from aliquot.metrics import names
 from aliquot.system import files
-from tests.metrics.clocked import A100, L4, ClockedNode, by
+from tests.metrics.clocked import A100, L4, ClockedNode, by, reserved
 
 
 @pytest.fixture
 def node(tmp_path):
     return ClockedNode(tmp_path, A100, L4, discard_receipts=False)
-
-
-def reserved(page, label="namespace"):
-    return by(label, names.RESERVED_GPU_SECONDS, page)
 
 
 def run(node, claim, **options):

@@ -13,7 +13,7 @@ from aliquot.model.device import Catalog
 from aliquot.model.gpu import MigInstance
 from aliquot.model.share import GrantKind
 from aliquot.system import files
-from tests.metrics.clocked import A100, GIB, L4, ClockedNode, by, samples
+from tests.metrics.clocked import A100, GIB, L4, ClockedNode, by, reserved, samples
 
 DAY = 86400
 
@@ -21,10 +21,6 @@ DAY = 86400
 @pytest.fixture
 def node(tmp_path):
     return ClockedNode(tmp_path, A100, A100, L4)
-
-
-def reserved(page, label="namespace"):
-    return by(label, names.RESERVED_GPU_SECONDS, page)
 
 
 def capacity(page):
