@@ -230,7 +230,6 @@ class Station:
             pods=lambda: pods,
             interval=lambda: 2,
             mps_root=self.mps.mailbox.folder,
-            urgent=(),
             proc=proc,
         )
         sample = sampler.sample()

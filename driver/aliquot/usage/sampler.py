@@ -37,7 +37,7 @@ class Sampler:
         pods: Callable[[], Iterable[Pod]],
         interval: Callable[[], float],
         mps_root: Path,
-        urgent: Sequence[Precedence],
+        urgent: Sequence[Precedence] = (),
         proc: Path = Path("/proc"),
     ) -> None:
         """`mps_root` is the folder of the MPS supervisor, by which its servers are known."""
