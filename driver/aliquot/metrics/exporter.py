@@ -5,12 +5,11 @@ import json
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.samples import Sample as Line
 
 from aliquot.hardware.readings import Readings
-from aliquot.metrics import counters, gpus, tenants
+from aliquot.metrics import counters, exposition, gpus, tenants
 from aliquot.metrics.gpus import Activity
 from aliquot.metrics.meter import Meter
 from aliquot.metrics.operations import Operations
@@ -64,7 +63,7 @@ class Exporter:
         self._sample, self._sampled_at = sample, time.monotonic()
 
     def metrics(self) -> bytes:
-        return generate_latest(self)
+        return exposition.render(self.collect())
 
     def collect(self) -> Iterator[Metric]:
         """Each line is rendered as it is taken, so a Prepare can pass between any two."""
