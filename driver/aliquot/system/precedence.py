@@ -64,7 +64,6 @@ class Precedence:
 
     def give_way(self, deadline: float) -> None:
         """Waits for urgent work to end, but not past this reading of the monotonic clock."""
-        time.sleep(0)  # A call that has just arrived needs the interpreter to make itself known.
         while self.busy(_ANSWER_SECONDS) and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, _POLL_SECONDS))
 
