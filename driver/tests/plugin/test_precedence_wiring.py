@@ -3,7 +3,10 @@
 import os
 from types import SimpleNamespace
 
+import pytest
+
 from aliquot.cli import metrics_wiring, watchdog_wiring
+from aliquot.config.node import NodeConfig
 from aliquot.metrics.exporter import Exporter
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.share import PreparedClaim
@@ -74,3 +77,12 @@ def test_a_scrape_leaves_receipts_to_the_meters_loop(make):
     node.loops.append(meter)
     meter.start()
     until(lambda: not list(released.iterdir()))
+
+
+@pytest.mark.parametrize(("sample_seconds", "wait"), [(1, 1), (300, 5)])
+def test_receipts_do_not_pile_up_where_samples_are_rare(make, monkeypatch, sample_seconds, wait):
+    node = make().node
+    monkeypatch.setattr(type(node), "config", NodeConfig(sample_seconds=sample_seconds))
+    metrics_wiring.attach(node, watchdog_wiring.attach(node))
+
+    assert [loop._interval() for loop in node.loops if loop.name == "meter"] == [wait]
