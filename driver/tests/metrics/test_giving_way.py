@@ -1,8 +1,10 @@
 """The usage counters stay exact while scrapes pause, and leave the receipts to the meter's loop."""
 
+from itertools import pairwise
+
 import pytest
 
-from aliquot.metrics import names
+from aliquot.metrics import exporter, exposition, names
 from aliquot.system import files
 from tests.metrics.clocked import A100, L4, ClockedNode, by, reserved
 
@@ -120,3 +122,13 @@ def test_a_prepare_can_pass_between_two_lines_of_one_family(node, monkeypatch):
     passed.clear()
 
     assert [len(passed) for _ in family.samples] == [1, 2]
+
+
+def test_a_scrape_can_take_a_break_before_it_writes_each_line(node, monkeypatch):
+    steps = []
+    monkeypatch.setattr(exporter, "with_breaks", lambda pause: lambda: steps.append("break"))
+    monkeypatch.setattr(exposition, "floatToGoString", lambda value: steps.append("line") or "0")
+
+    node.scrape()
+
+    assert {before for before, step in pairwise(steps) if step == "line"} == {"break"}
