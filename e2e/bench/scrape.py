@@ -25,6 +25,7 @@ PROFILE = "h100x8"
 PROCESS_MIB = 100
 ROUND_SECONDS = 1
 REST_SECONDS = 0.03
+LEAD_IN_SCRAPES = 1.25  # Past the usual scrape's end, to reach the ends of longer ones.
 SLEEP_SECONDS = 1_000_000
 """Each pod's processes sleep this much plus the pod's number, by which they are found."""
 
@@ -102,8 +103,8 @@ def fetch(url: str) -> None:
 def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     """Seconds with a scrape alternate with seconds that have none.
 
-    Every other scrape starts with a Prepare. The others are spread over the rest before one, so that it
-    arrives during them.
+    Every other scrape starts with a Prepare. The others start before one, so that it arrives at any point
+    of them, however long a scrape takes.
     """
     plugin = calls.Caller(driver.socket())
     claim = calls.allocate(ns, "timed", driver.devices()[-1]["name"], "1Gi")
@@ -124,10 +125,14 @@ def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
 
     # In this process, the scraper would hold up the client that times Prepare.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(span, fetch, url).result()
+        alone = []
+        for _ in range(5):
+            list(prepares(REST_SECONDS))
+            alone.append(pool.submit(span, fetch, url).result().ms / 1e3)
+        longest_lead = min(REST_SECONDS, LEAD_IN_SCRAPES * median(alone))
         # Shuffled, since the longest leads overlap nothing, and the machine's speed drifts.
         for number in random.Random(0).sample(range(1, rounds + 1), rounds):
-            for lead in (0, REST_SECONDS * number / (rounds + 1)):
+            for lead in (0, longest_lead * number / (rounds + 1)):
                 quiet += prepares(REST_SECONDS - lead)
                 scrape = pool.submit(span, fetch, url)
                 if lead:
@@ -143,20 +148,20 @@ def judge(
     scrapes: list[Span], quiet: list[Span], scraped: list[Span], ahead: Sequence[Span] = ()
 ) -> list[Row]:
     """`scrapes` started with a Prepare, and `ahead` before one."""
-    usual = median(each.ms for each in quiet)
+    usual = [each.ms for each in quiet]
     times = [each.ms for each in (*scrapes, *ahead)]
     return [
         Row("Scrape p50", median(times), " ms", 100),
         Row("Slowest scrape", max(times), " ms", 100),
-        Row("Prepare p50, never scraped", usual, " ms"),
-        Row("Slowest Prepare, never scraped", max(each.ms for each in quiet), " ms"),
+        Row("Prepare p50, never scraped", median(usual), " ms"),
+        Row("Slowest Prepare, never scraped", max(usual), " ms"),
         Row("Prepare p50, scraped every second", median(each.ms for each in scraped), " ms"),
         *_overlaps("", scrapes, scraped, usual),
         *(_overlaps(" (scrape first)", ahead, scraped, usual) if ahead else ()),
     ]
 
 
-def _overlaps(which: str, scrapes: Sequence[Span], prepares: list[Span], usual: float) -> list[Row]:
+def _overlaps(which: str, scrapes: Sequence[Span], prepares: list[Span], usual: list[float]) -> list[Row]:
     """Few Prepares meet a scrape, so the median of all would hide a scrape that blocks them."""
     met = ([each.ms for each in prepares if each.overlaps(scrape)] for scrape in scrapes)
     overlapping = [max(times) for times in met if times]
@@ -164,10 +169,16 @@ def _overlaps(which: str, scrapes: Sequence[Span], prepares: list[Span], usual: 
         sys.exit("No Prepare overlapped a scrape, so its effect is unknown; raise --rounds")
     return [
         Row(f"Scrapes that a Prepare overlapped{which}", len(overlapping)),
+        Row(f"Those that none did{which}", len(scrapes) - len(overlapping), most=len(scrapes) / 2),
         Row(f"Overlapping Prepare p50{which}", median(overlapping), " ms"),
-        Row(f"Its ratio to never scraped{which}", median(overlapping) / usual, most=1.1),
+        Row(f"Its ratio to never scraped{which}", median(overlapping) / median(usual), most=1.1),
+        Row(f"The same ratio at p90{which}", _p90(overlapping) / _p90(usual)),
         Row(f"Slowest overlapping Prepare{which}", max(overlapping), " ms"),
     ]
+
+
+def _p90(times: list[float]) -> float:
+    return sorted(times)[len(times) * 9 // 10]
 
 
 def main() -> None:

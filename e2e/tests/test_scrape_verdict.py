@@ -35,3 +35,11 @@ def test_a_scrape_that_delays_only_a_prepare_that_arrives_during_it_is_a_miss():
 def test_one_slow_scrape_is_a_miss():
     assert missed([30, 30, 30], 10, ahead_ms=150) == {"Slowest scrape": pytest.approx(150)}
     assert missed([30, 30, 150], 10) == {"Slowest scrape": pytest.approx(150)}
+
+
+def test_a_verdict_from_few_of_the_scrapes_is_a_miss():
+    scrapes, prepares = [Span(second, second + 0.03) for second in range(3)], [Span(0, 0.01)]
+
+    rows = judge(scrapes, prepares, prepares)
+
+    assert {row.what: row.value for row in rows if row.missed} == {"Those that none did": 2}
