@@ -67,8 +67,10 @@ def test_a_scrape_leaves_receipts_to_the_meters_loop(make):
     plugin.start()
     until(node.active)
     claim = ClaimRef("team", "job", "uid")
-    node.store.save(PreparedClaim(claim=claim, grants=(), boot_id="boot", driver_version="615", prepared=now))
-    node.store.remove(claim.uid, now)
+    record = PreparedClaim(claim=claim, grants=(), boot_id="boot", driver_version="615", prepared=now)
+    with node.store.claim_lock(claim.uid):  # Or the sweep at start-up can take the half-written file.
+        node.store.save(record)
+        node.store.remove(claim.uid, now)
     released = plugin.settings.state_dir / "released"
 
     assert "aliquot_meter_time_seconds{" in plugin.probe("/metrics")[1]
