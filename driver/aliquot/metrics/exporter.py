@@ -70,6 +70,7 @@ class Exporter:
         pause = with_breaks(pause_for([self._prepares], _GIVE_WAY_SECONDS))
         pause()
         # Counting up to this instant lets a bill place the end of a month between two scrapes.
+        # So it waits for its own save, however slow: an older count would move seconds to the next bill.
         with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
             if self._discard_receipts:
                 self._meter.update(_METER_PATIENCE_SECONDS)
