@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from http.client import HTTPConnection
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ from e2e.harness import Cluster, Driver, Namespace, builders, wait_for
 from e2e.harness.driver import HTTP_PORT
 
 PROFILE = "h100x8"
+CPU_TIMES = Path("/proc/stat")
 PROCESS_MIB = 100
 ROUND_SECONDS = 1
 REST_SECONDS = 0.03
@@ -181,6 +183,12 @@ def _p90(times: list[float]) -> float:
     return sorted(times)[len(times) * 9 // 10]
 
 
+def stolen(before: str, after: str) -> Row:
+    """From two readings of /proc/stat. It tells a busy host from a slow scrape, and excuses no miss."""
+    first, last = ([int(ticks) for ticks in text.split()[1:9]] for text in (before, after))
+    return Row("CPU time taken by the host", 100 * (last[-1] - first[-1]) / (sum(last) - sum(first)), "%")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=20)
@@ -190,7 +198,8 @@ def main() -> None:
     with Cluster.start() as cluster:
         driver, ns = Driver(cluster).use(PROFILE), Namespace(cluster)
         populate(driver, ns, options.pods, options.processes)
-        rows = measure(driver, ns, options.rounds)
+        before = CPU_TIMES.read_text()
+        rows = [*measure(driver, ns, options.rounds), stolen(before, CPU_TIMES.read_text())]
     print(
         f"| {options.pods * options.processes:,} GPU processes in {options.pods} pods | Measured | Target |"
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from e2e.bench.scrape import Span, judge
+from e2e.bench.scrape import Span, judge, stolen
 
 
 def missed(scrape_ms, overlapping_ms, ahead_ms=30, arriving_ms=10):
@@ -43,3 +43,10 @@ def test_a_verdict_from_few_of_the_scrapes_is_a_miss():
     rows = judge(scrapes, prepares, prepares)
 
     assert {row.what: row.value for row in rows if row.missed} == {"Those that none did": 2}
+
+
+def test_the_hosts_part_is_of_the_run_alone_and_leaves_out_guest_time():
+    before = "cpu  100 0 50 800 10 0 0 40 7 0\ncpu0 1 1 1 1 1 1 1 1 1 1"
+    after = "cpu  130 0 60 840 15 0 0 55 27 0\ncpu0 2 2 2 2 2 2 2 2 2 2"
+
+    assert stolen(before, after).value == 15
