@@ -31,10 +31,14 @@ class Backoff:
 class Loop:
     """Calls `step` on its own thread: at once, every `interval` seconds, and when woken."""
 
-    def __init__(self, name: str, step: Callable[[], object], interval: float | Callable[[], float]) -> None:
+    def __init__(
+        self, name: str, step: Callable[[], object], interval: float | Callable[[], float], rest: float = 0
+    ) -> None:
+        """Waking it starts no step within `rest` seconds of the last."""
         self.name = name
         self._step = step
         self._interval = interval
+        self._rest = rest
         self._woken = threading.Event()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -66,7 +70,10 @@ class Loop:
             backoff.reset()
             self._last_error = ""
             if not self._stopped.is_set():
-                self._woken.wait(self._interval() if callable(self._interval) else self._interval)
+                interval = self._interval() if callable(self._interval) else self._interval
+                rest = min(self._rest, interval)
+                self._stopped.wait(rest)
+                self._woken.wait(interval - rest)
 
     def _report(self, error: Exception) -> None:
         if str(error) != self._last_error:

@@ -32,6 +32,21 @@ def test_a_loop_outlives_any_failure_of_its_step():
     loop.stop(60)
 
 
+@pytest.mark.parametrize(
+    ("interval", "waits"), [(5, [("rest", 2), ("wakeable", 3)]), (1, [("rest", 1), ("wakeable", 0)])]
+)
+def test_a_loop_cannot_be_woken_in_its_rest_which_is_part_of_its_interval(monkeypatch, interval, waits):
+    loop, seen = Loop("test", lambda: None, interval, rest=2), []
+    monkeypatch.setattr(loop._stopped, "wait", lambda seconds: seen.append(("rest", seconds)))
+    monkeypatch.setattr(
+        loop._woken, "wait", lambda seconds: seen.append(("wakeable", seconds)) or loop.stop()
+    )
+
+    loop._run()
+
+    assert seen == waits
+
+
 def test_a_lock_keeps_out_only_those_who_want_its_key_and_gives_up_in_time(tmp_path):
     def lock(key):
         return locks.keyed_lock(tmp_path / "locks", key, f"claim {key}", 0.01)
