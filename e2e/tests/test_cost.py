@@ -13,7 +13,7 @@ from aliquot.cli import main
 from aliquot.model.errors import AliquotError
 from e2e import prometheus
 from e2e.conftest import skipped_if_unsupported
-from tests.metrics.clocked import A100, L4, ClockedNode, unix
+from tests.metrics.clocked import A100, L4, LoopedNode, unix
 
 # An A100 costs 0.1 cents a second, and an L4 0.02.
 PRICES = "currency: USD\nprices:\n  A100: 3.60\n  L4: 0.72\n"
@@ -29,7 +29,7 @@ class Recording:
     """A node, and what Prometheus would have stored of it."""
 
     def __init__(self, folder, cluster, *cards, start, name="node"):
-        self.node = ClockedNode(folder / f"{cluster}-{name}", *cards, name=name, time=start)
+        self.node = LoopedNode(folder / f"{cluster}-{name}", *cards, name=name, time=start)
         self.target = {"cluster": cluster, "instance": f"{name}-0"}
         self.lines, self._next = [], start + 7
 
@@ -142,7 +142,7 @@ def silences(folder):
     }
     lines = []
     for cluster, (joined, quiet, back) in cases.items():
-        steady = ClockedNode(folder / f"{cluster}-steady", A100, name="steady", time=MARCH - DAY)
+        steady = LoopedNode(folder / f"{cluster}-steady", A100, name="steady", time=MARCH - DAY)
         recording = Recording(folder, cluster, A100, start=MARCH + joined * DAY)
         node = recording.node
         # A scrape every six hours keeps this quick. Those near an end of the period or the silence matter.
@@ -273,7 +273,7 @@ def test_two_bills_add_up_to_the_one_that_spans_them(bill):
     assert lines(both) == {"serving": 5.40, "research": 3.60, "batch": 2.87, "ci": 0.02, "idle": 109.05}
     serving, research = both["tenants"][:2]
     assert (serving["gibHours"], research["gibHours"], research["usedGibHours"]) == (120, 80, None)
-    assert serving["usedGibHours"] == pytest.approx(10 * (3 - 13 / HOUR))  # Its last 13 s had no sample.
+    assert serving["usedGibHours"] == pytest.approx(10 * (3 - 17 / HOUR))  # It ended 17 s after a count.
     assert [gap[:2] for gap in gaps(both)] == [("reset", "b"), ("bridged", "a")]
 
 

@@ -1,5 +1,6 @@
 """Attaches the metrics and the usage counters to a node's plugin."""
 
+from aliquot.claims.service import Outcome
 from aliquot.metrics.exporter import METRICS_TYPE, USAGE_TYPE, Exporter
 from aliquot.metrics.gpus import Activity
 from aliquot.metrics.meter import Meter
@@ -14,7 +15,8 @@ from aliquot.usage.sampler import Sampler
 from aliquot.watchdog import findings
 
 _SAMPLES_A_READING = 3  # Nothing acts on power or utilisation, and scrapes are rarer still.
-_METER_SECONDS = 5  # Even if samples are rarer: each scrape goes through the receipts not yet discarded.
+_METER_SECONDS = 5  # Even if samples are rarer: a change of team waits for a count.
+_METER_REST_SECONDS = 1  # Each Prepare asks for a count, and each such count is a durable write.
 _GIVE_WAY_SECONDS = 0.5
 
 
@@ -42,7 +44,15 @@ def attach(node: Node, sampler: Sampler) -> None:
         leading=node.active,
         prepares=node.prepares,
         discard_receipts=False,
+        count=False,
     )
+
+    def render_gauges() -> None:
+        exporter.render_gauges(pause_for([node.prepares], _GIVE_WAY_SECONDS))
+
+    def read_activity() -> None:
+        activity.read()
+        render_gauges()
 
     def note(sample: Sample) -> None:
         exporter.note_sample(sample)
@@ -52,6 +62,7 @@ def attach(node: Node, sampler: Sampler) -> None:
                 for each in findings.find(sample)
             }
         )
+        render_gauges()
 
     def scrape() -> tuple[str, bytes]:
         with node.scrapes.urgent(), waking_politely():
@@ -60,18 +71,24 @@ def attach(node: Node, sampler: Sampler) -> None:
     def update_meter() -> None:
         meter.update(pause=pause_for([node.prepares, node.scrapes], _GIVE_WAY_SECONDS))
 
+    counting = Loop(
+        "meter", update_meter, lambda: min(node.config.sample_seconds, _METER_SECONDS), _METER_REST_SECONDS
+    )
+
+    def note_call(outcome: Outcome) -> None:
+        operations.note_call(outcome.operation, outcome.seconds, outcome.error is not None)
+        counting.wake()
+
     # Apart, so that neither a hanging GPU nor a full disk holds up the others.
     loops = [
-        Loop("meter", update_meter, lambda: min(node.config.sample_seconds, _METER_SECONDS)),
+        counting,
         Loop("mps-restarts", restarts.count, lambda: node.config.sample_seconds),
-        Loop("readings", activity.read, lambda: _SAMPLES_A_READING * node.config.sample_seconds),
+        Loop("readings", read_activity, lambda: _SAMPLES_A_READING * node.config.sample_seconds),
     ]
     node.loops += loops
     node.offering.listeners += [loop.wake for loop in loops]
     sampler.subscribe(note)
     node.pod_listeners.append(teams.notice)
-    node.claims.listeners.append(
-        lambda outcome: operations.note_call(outcome.operation, outcome.seconds, outcome.error is not None)
-    )
+    node.claims.listeners.append(note_call)
     node.routes["/metrics"] = scrape
     node.routes["/usage"] = lambda: (USAGE_TYPE, exporter.usage())

@@ -6,6 +6,7 @@ whatever was counted after the last save is counted again after a crash, and com
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -66,6 +67,17 @@ class Books(msgspec.Struct, kw_only=True, rename="camel"):
     accounts: list[Account] = msgspec.field(default_factory=list)
 
 
+class Running(NamedTuple):
+    """The terms on which a prepared claim is being counted."""
+
+    claim: PreparedClaim
+    team: str
+
+
+def identity(account: Account) -> tuple[str, str, str, int]:
+    return account.model, account.namespace, account.team, account.since_ms
+
+
 def seconds(start: Moment, end: Moment) -> float:
     """Only across a reboot does this rest on the wall clock."""
     if start.boot_id == end.boot_id:
@@ -86,6 +98,23 @@ class Accrual:
         self._accounts = {(each.model, each.namespace, each.team): each for each in books.accounts}
         self.must_save = False
         """Something was decided that a restart might decide otherwise."""
+        self.cards_changed = False
+        self.running: dict[str, Running] = {}
+        """By tab."""
+
+    def carry_on(
+        self,
+        claims: Iterable[tuple[Running, Moment]],
+        cards: Moment | None,
+        sampled: Mapping[str, Sequence[ClaimUsage]],
+    ) -> None:
+        """Counts up to these moments on the terms that already hold. Nothing is decided or counted twice."""
+        for (claim, team), end in claims:
+            tab = self._books.tabs.get(tab_key(claim))
+            if tab and seconds(tab.counted, end) > 0:
+                self._charge(claim, team, tab, end, sampled.get(claim.claim.uid, ()))
+        if cards:
+            self._count_cards(cards)
 
     def run(
         self,
@@ -104,17 +133,13 @@ class Accrual:
         self._add_cards(catalog, held)
         for key, claim in unsettled.items():
             self._count_claim(key, claim, team_of, sampled.get(claim.claim.uid, ()))
-        for card in books.cards.values():
-            span = _billable(card.counted, now)
-            account = self._account(card.model, "", "", card.counted)
-            account.gpu_seconds += span
-            account.byte_seconds += span * card.capacity_mib * MIB
-            card.counted = now
+        self._count_cards(now)
         # With no driver there is no telling what is plugged in, and the cards cost no less.
         if catalog.driver is not None:
             for uuid in books.cards.keys() - {each.gpu.uuid for each in catalog.gpus.values()} - held.keys():
                 del books.cards[uuid]
-                self.must_save = True
+                self.cards_changed = True
+        self.must_save |= self.cards_changed
         books.tabs = {
             key: tab
             for key, tab in books.tabs.items()
@@ -138,11 +163,20 @@ class Accrual:
                 old.counted if old else start,
                 _sharers(managed),
             )
-            self.must_save |= card != old
+            self.cards_changed |= card != old
             books.cards[uuid] = card
         for uuid in held.keys() - books.cards.keys():
             books.cards[uuid] = Card(held[uuid].product_name, held[uuid].total_mib, start)
-            self.must_save = True
+            self.cards_changed = True
+
+    def _count_cards(self, end: Moment) -> None:
+        for card in self._books.cards.values():
+            span = _billable(card.counted, end)
+            account = self._account(card.model, "", "", card.counted)
+            account.gpu_seconds += span
+            account.byte_seconds += span * card.capacity_mib * MIB
+            if span or card.counted.boot_id != end.boot_id:
+                card.counted = end
 
     def _count_claim(
         self, key: str, claim: PreparedClaim, team_of: TeamOf, sampled: Sequence[ClaimUsage]
@@ -160,6 +194,13 @@ class Accrual:
         closed, end = released is not None, released or self._now
         self.must_save |= (team, closed) != (tab.team, tab.closed)
         tab.team, tab.closed = team, closed
+        if not closed:
+            self.running[key] = Running(claim, team)
+        self._charge(claim, team, tab, end, sampled)
+
+    def _charge(
+        self, claim: PreparedClaim, team: str, tab: Tab, end: Moment, sampled: Sequence[ClaimUsage]
+    ) -> None:
         span = _billable(tab.counted, end)
         for model, (gpus, size) in self._reserved(_charged(claim)).items():
             account = self._account(model, claim.claim.namespace, team, tab.counted)

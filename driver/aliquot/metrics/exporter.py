@@ -6,32 +6,23 @@ import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.samples import Sample as Line
 
 from aliquot.hardware.readings import Readings
-from aliquot.metrics import counters, exposition, gpus, tenants
+from aliquot.metrics import counters, gpus, tenants
 from aliquot.metrics.gpus import Activity
-from aliquot.metrics.meter import Meter
+from aliquot.metrics.meter import Meter, Statement
 from aliquot.metrics.operations import Operations
+from aliquot.metrics.parts import Part, Texts
 from aliquot.model.device import Catalog
 from aliquot.model.quantity import MIB
-from aliquot.system.precedence import Pause, Precedence, pause_for, pausing, with_breaks
+from aliquot.system.precedence import Pause, Precedence, pause_for, with_breaks
 from aliquot.usage.sample import Sample
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 USAGE_TYPE = "application/json"
 
 _METER_PATIENCE_SECONDS = 0.05
-_GIVE_WAY_SECONDS = 0.025  # On top of the HTTP server's.
-
-
-class _PausingLines(list[Line]):
-    def __init__(self, lines: list[Line], pause: Pause) -> None:
-        super().__init__(lines)
-        self._pause = pause
-
-    def __iter__(self) -> Iterator[Line]:
-        return pausing(super().__iter__(), self._pause)
+_GIVE_WAY_SECONDS = 0.015  # On top of the HTTP server's.
 
 
 class Exporter:
@@ -46,56 +37,78 @@ class Exporter:
         leading: Callable[[], bool],
         prepares: Precedence,
         discard_receipts: bool = True,
+        count: bool = True,
     ) -> None:
-        """Discarding is slow. Where a loop calls the meter's `update`, leave it to that."""
+        """Counting and discarding wait for the disk. Leave both to a loop that calls the meter's `update`."""
         self._node = node
         self._meter = meter
         self._discard_receipts = discard_receipts
+        self._counts = count
         self._activity = activity
         self._operations = operations
         self._catalog = catalog
         self._leading = leading
         self._prepares = prepares
+        self._texts = Texts()
         self._sample = Sample()
         self._sampled_at = time.monotonic()
 
     def note_sample(self, sample: Sample) -> None:
         self._sample, self._sampled_at = sample, time.monotonic()
 
+    def render_gauges(self, pause: Pause) -> None:
+        """Spares scrapes most of their work. Call it after each sample and each reading."""
+        for part in self._gauges():
+            self._texts.keep(part, pause)
+
     def metrics(self) -> bytes:
-        return exposition.render(self.collect())
+        pause = self._pause()
+        return b"".join(self._texts.of(part, pause) for part in self._parts(pause))
 
     def collect(self) -> Iterator[Metric]:
-        """Each line is rendered as it is taken, so a Prepare can pass between any two."""
-        pause = with_breaks(pause_for([self._prepares], _GIVE_WAY_SECONDS))
+        pause = self._pause()
+        for part in self._parts(pause):
+            yield from part.families(pause)
+
+    def _pause(self) -> Pause:
+        return with_breaks(pause_for([self._prepares], _GIVE_WAY_SECONDS))
+
+    def _parts(self, pause: Pause) -> Iterator[Part]:
+        """Of two plugins in an upgrade only the leader describes the node, so that no sum doubles."""
         pause()
-        # Counting up to this instant lets a bill place the end of a month between two scrapes.
-        # So it waits for its own save, however slow: an older count would move seconds to the next bill.
+        statement, leading = self._statement(pause), self._leading()
+        yield Part(self._operations.families)
+        yield Part(self._standing, (leading,))
+        if leading:
+            yield from self._gauges()
+            yield Part(self._operations.finding_families)
+            if statement:
+                yield Part(counters.families, (self._node, statement))
+
+    def _standing(self, leading: bool) -> Iterator[Metric]:
+        yield self._gauge("aliquot_leader", "1 if this plugin is the one that reports on its node.", leading)
+        if leading:
+            age = time.monotonic() - self._sampled_at
+            yield self._gauge("aliquot_sample_age_seconds", "The time since usage was last sampled.", age)
+
+    def _gauges(self) -> tuple[Part, Part]:
+        sample, catalog = self._sample, self._catalog()
+        capacities = {each.gpu.uuid: each.capacity_mib * MIB for each in catalog.gpus.values()}
+        return (
+            Part(gpus.families, (self._node, catalog, sample, self._activity.latest)),
+            Part(tenants.families, (self._node, sample, capacities)),
+        )
+
+    def _statement(self, pause: Pause) -> Statement | None:
+        """Up to this instant, which lets a bill place the end of a month between two scrapes."""
+        if not self._counts and (statement := self._meter.read()):
+            return statement
         with contextlib.suppress(OSError):  # The meter's own loop reports it, and tries again.
             if self._discard_receipts:
                 self._meter.update(_METER_PATIENCE_SECONDS)
             else:
                 self._meter.count(_METER_PATIENCE_SECONDS, pause)
-        for family in pausing(self._families(), pause):
-            family.samples = _PausingLines(family.samples, pause)
-            yield family
-
-    def _families(self) -> Iterator[Metric]:
-        """Of two plugins in an upgrade only the leader describes the node, so that no sum doubles."""
-        yield from self._operations.families()
-        leading = self._leading()
-        yield self._gauge("aliquot_leader", "1 if this plugin is the one that reports on its node.", leading)
-        if not leading:
-            return
-        sample, catalog = self._sample, self._catalog()
-        age = time.monotonic() - self._sampled_at
-        yield self._gauge("aliquot_sample_age_seconds", "The time since usage was last sampled.", age)
-        yield from gpus.families(self._node, catalog, sample, self._activity.latest)
-        capacities = {each.gpu.uuid: each.capacity_mib * MIB for each in catalog.gpus.values()}
-        yield from tenants.families(self._node, sample, capacities)
-        yield from self._operations.finding_families()
-        if statement := self._meter.statement:
-            yield from counters.families(self._node, statement)
+        return self._meter.statement
 
     def usage(self) -> bytes:
         """For `aliquot top`. A figure that is not known is null."""

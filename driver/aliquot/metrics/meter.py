@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import msgspec
 import structlog
 
 from aliquot.metrics import books
-from aliquot.metrics.books import Account, Accrual, Books
+from aliquot.metrics.books import Accrual, Books
+from aliquot.metrics.dial import Dial
+from aliquot.metrics.dial import Statement as Statement
 from aliquot.metrics.teams import Teams
 from aliquot.model.device import Catalog
 from aliquot.model.share import Moment, PreparedClaim
@@ -29,12 +31,6 @@ class Claims(Protocol):
     def receipts(self) -> Iterable[PreparedClaim]: ...
 
     def discard_receipt(self, receipt: PreparedClaim) -> None: ...
-
-
-class Statement(NamedTuple):
-    started: Moment
-    updated: Moment
-    accounts: list[Account]
 
 
 class Meter:
@@ -66,6 +62,11 @@ class Meter:
         """Receipts that the saved counters no longer need."""
         self.statement: Statement | None = None
         """None unless this plugin leads. It stands still while the counters can't be saved."""
+        self._dial = Dial(lambda: claims.records(), now)
+
+    def read(self) -> Statement | None:
+        """The counters at this instant. It waits for no save, so what began or ended needs a count first."""
+        return self._dial.read()
 
     def update(self, patience: float = -1, pause: Pause = no_pause) -> None:
         """Counts, then discards the receipts that are settled. No scrape is kept waiting during a pause."""
@@ -84,6 +85,7 @@ class Meter:
                 self._count(pause)
             else:
                 self._books = self._saved_at = self.statement = None
+                self._dial.clear()
                 self._on_duty_since = self._now()
                 self._teams.forget()
             return True
@@ -109,21 +111,27 @@ class Meter:
         pause()
         receipts, team_of = list(self._claims.receipts()), self._teams.resolver(now)
         pause()
-        accrual = Accrual(current, now)
-        accrual.run(self._catalog(), records + receipts, team_of, _by_claim(self._sample()))
+        accrual, sampled = Accrual(current, now), _by_claim(self._sample())
+        with self._dial.mutex:
+            self._dial.book(accrual, sampled)
+            accrual.run(self._catalog(), records + receipts, team_of, sampled)
+            self._dial.restrict(accrual)
         if accrual.must_save or not self._saved_at or books.seconds(self._saved_at, now) >= _SAVE_SECONDS:
             self._saved_at = None
             pause()
             files.write_atomic(self._path, msgspec.json.encode(current), durable=True)
             self._saved_at = now
             self._saved_use = {
-                _identity(each): {name: getattr(each, name) for name in _SAMPLED} for each in current.accounts
+                books.identity(each): {name: getattr(each, name) for name in _SAMPLED}
+                for each in current.accounts
             }
         # Samples can't be taken again after a crash, so use is shown as it was last saved.
         accounts = [
-            msgspec.structs.replace(each, **self._saved_use[_identity(each)]) for each in current.accounts
+            msgspec.structs.replace(each, **self._saved_use[books.identity(each)])
+            for each in current.accounts
         ]
         self.statement = Statement(current.started, now, accounts)
+        self._dial.set(current, accounts, accrual.running)
         for receipt in receipts:
             tab = current.tabs.get(books.tab_key(receipt))
             if tab is None or tab.closed:
@@ -145,10 +153,6 @@ class Meter:
     def _set_aside(self, cause: str) -> None:
         kept = self._path.replace(self._path.with_suffix(".unreadable"))
         log.warning("cannot read the usage counters; starting new ones", cause=cause, kept=str(kept))
-
-
-def _identity(account: Account) -> tuple[str, str, str, int]:
-    return account.model, account.namespace, account.team, account.since_ms
 
 
 def _by_claim(sample: Sample) -> dict[str, list[ClaimUsage]]:

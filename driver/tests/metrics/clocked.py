@@ -159,5 +159,30 @@ class ClockedNode:
         return self.exporter.metrics().decode()
 
 
+class LoopedNode(ClockedNode):
+    """As in the plugin: a loop counts, at each Prepare and Unprepare too, and scrapes only read."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options, discard_receipts=False, count=False)
+
+    def prepare(self, claim, *arguments, **options):
+        super().prepare(claim, *arguments, **options)
+        self.meter.update()
+
+    def unprepare(self, claim):
+        super().unprepare(claim)
+        self.meter.update()
+
+    def scrape(self, after=0):
+        """The loop's last count is up to 4 s before it."""
+        time = self.time + after
+        counted = self.meter.statement and self.booted + self.meter.statement.updated.uptime_ns / 1e9
+        if counted and counted < time - 4:
+            self.time = time - 4
+            self.meter.update()
+        self.time = time
+        return super().scrape()
+
+
 def _reference(claim):
     return ClaimRef(*claim.split("/"), claim.replace("/", "-"))

@@ -1,19 +1,24 @@
 """What gives way to a Prepare in a running plugin, and what it leaves to its loops."""
 
 import os
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from aliquot.cli import metrics_wiring, watchdog_wiring
 from aliquot.config.node import NodeConfig
+from aliquot.metrics import names
 from aliquot.metrics.exporter import Exporter
+from aliquot.metrics.meter import Meter
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.share import PreparedClaim
 from aliquot.plugin import http
-from aliquot.system import clock
+from aliquot.system import clock, files
 from aliquot.system.precedence import Precedence
-from tests.plugin.running import until
+from tests.metrics.clocked import by
+from tests.plugin.running import PATIENCE, until
 
 
 def test_a_prepare_call_is_expected_as_it_arrives(make, monkeypatch):
@@ -88,3 +93,59 @@ def test_receipts_do_not_pile_up_where_samples_are_rare(make, monkeypatch, sampl
     metrics_wiring.attach(node, watchdog_wiring.attach(node))
 
     assert [loop._interval() for loop in node.loops if loop.name == "meter"] == [wait]
+
+
+def test_a_call_has_the_meter_count_without_waiting_for_its_interval(make, monkeypatch):
+    monkeypatch.setattr(metrics_wiring, "_METER_REST_SECONDS", 0)
+    node, counts = make().node, []
+    monkeypatch.setattr(Meter, "update", lambda self, pause: counts.append(self))
+    metrics_wiring.attach(node, watchdog_wiring.attach(node))
+    [meter] = (loop for loop in node.loops if loop.name == "meter")
+    monkeypatch.setattr(meter, "_interval", 3600)
+    meter.start()
+    until(lambda: counts)
+
+    node.claims.unprepare(ClaimRef("team", "job", "uid"))
+
+    until(lambda: len(counts) == 2)
+
+
+def test_a_scrape_is_up_to_date_while_a_save_hangs(make, monkeypatch):
+    plugin, saving, saved = make(), threading.Event(), threading.Event()
+    node, write = plugin.node, files.write_atomic
+    metrics_wiring.attach(node, watchdog_wiring.attach(node))
+
+    def counted():
+        return max(by("meter", names.METER_TIME, plugin.probe("/metrics")[1]).values(), default=0)
+
+    def hang(path, *arguments, **options):
+        if path.name == "usage.json":
+            saving.set()
+            saved.wait(PATIENCE)
+        write(path, *arguments, **options)
+
+    plugin.start()
+    until(counted)
+    monkeypatch.setattr("aliquot.metrics.meter._SAVE_SECONDS", 0)
+    monkeypatch.setattr(files, "write_atomic", hang)
+    node.claims.unprepare(ClaimRef("team", "job", "uid"))
+    until(saving.is_set)
+    asked = time.time()
+
+    shown = counted()
+
+    saved.set()
+    assert shown >= asked
+
+
+def test_gauges_are_rendered_after_each_sample_and_each_reading(make, monkeypatch):
+    node, rendered = make().node, []
+    monkeypatch.setattr(Exporter, "render_gauges", lambda self, pause: rendered.append(self))
+    sampler = watchdog_wiring.attach(node)
+    metrics_wiring.attach(node, sampler)
+    [readings] = (loop for loop in node.loops if loop.name == "readings")
+
+    sampler.sample()
+    assert len(rendered) == 1
+    readings.start()
+    until(lambda: len(rendered) == 2)

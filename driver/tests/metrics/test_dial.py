@@ -1,0 +1,247 @@
+"""Scrapes that read the counters without counting: up to date, never falling, and waiting for no disk."""
+
+import errno
+import random
+
+import pytest
+
+from aliquot.metrics import dial, names
+from aliquot.system import files
+from tests.metrics.clocked import A100, GIB, L4, ClockedNode, by, reserved, samples
+
+
+@pytest.fixture
+def node(tmp_path):
+    return ClockedNode(tmp_path, A100, L4, discard_receipts=False, count=False)
+
+
+@pytest.fixture
+def while_saving(monkeypatch):
+    """Counts once, and does this in the middle of that count's write."""
+    write = files.write_atomic
+
+    def count(node, work):
+        def slow(*arguments, **options):
+            monkeypatch.setattr(files, "write_atomic", write)
+            done.append(work())
+            write(*arguments, **options)
+
+        done = []
+        monkeypatch.setattr(files, "write_atomic", slow)
+        node.meter.update()
+        monkeypatch.setattr(files, "write_atomic", write)
+        return done
+
+    return count
+
+
+def counted(node, claim, *arguments, **options):
+    node.prepare(claim, *arguments, **options)
+    node.meter.update()
+
+
+def capacity(page):
+    return by("model", names.CAPACITY_GPU_SECONDS, page)
+
+
+def shown_time(page):
+    [time] = by("meter", names.METER_TIME, page).values()
+    return time
+
+
+def test_a_scrape_is_of_its_own_instant_and_writes_nothing(node, monkeypatch):
+    counted(node, "a/job", 20)
+    node.prepare("b/new")
+    monkeypatch.setattr(files, "write_atomic", lambda *_, **__: pytest.fail("it wrote"))
+    monkeypatch.setattr(files, "sync_directory", lambda *_: pytest.fail("it synced"))
+
+    page = node.scrape(4)
+
+    assert reserved(page) == {"a": 1}
+    assert by("namespace", names.RESERVED_BYTE_SECONDS, page) == {"a": 80 * GIB}
+    assert capacity(page) == {A100[0]: 4, L4[0]: 4}
+    assert shown_time(page) == node.time
+
+
+def test_a_new_claim_shows_from_its_prepare_once_its_team_is_saved(node, while_saving):
+    counted(node, "a/old")
+    node.prepare("b/new")
+    node.time += 1
+
+    [during] = while_saving(node, lambda: node.scrape(30))
+
+    assert (reserved(during), shown_time(during)) == ({"a": 31}, node.time)
+    assert reserved(node.scrape(1)) == {"a": 32, "b": 32}
+
+
+def test_a_claim_that_has_ended_stands_still_until_it_is_counted(node):
+    counted(node, "a/job")
+    node.scrape(2)
+    node.time += 1
+    node.unprepare("a/job")
+    assert reserved(node.scrape(1)) == {"a": 2}
+
+    node.meter.update()
+
+    assert reserved(node.scrape(1)) == {"a": 3}
+
+
+def test_a_team_keeps_what_it_was_shown_when_a_claim_changes_hands(node, while_saving):
+    counted(node, "a/shared", team="vision")
+    node.pod("second", "a/shared", "audio")
+    node.finish("a/shared")
+    assert reserved(node.scrape(3), "team") == {"vision": 3}
+    node.time += 1
+
+    [during] = while_saving(node, lambda: node.scrape(10))
+
+    assert reserved(during, "team") == {"vision": 3}
+    assert reserved(node.scrape(1), "team") == {"vision": 3, "audio": 12}
+
+
+def test_what_was_shown_during_a_save_is_kept_too(node, while_saving):
+    counted(node, "a/shared", team="vision")
+    node.prepare("b/other", gpus=(1,))
+    while_saving(node, lambda: node.scrape(10))
+    node.pod("second", "a/shared", "audio")
+    node.finish("a/shared")
+    node.time += 1
+
+    node.meter.update()
+
+    assert reserved(node.scrape(), "team") == {"vision": 10, "audio": 1, "": 11}
+
+
+def test_a_scrape_that_overtakes_a_count_has_no_time_counted_twice(node):
+    counted(node, "a/job")
+
+    node.meter.count(pause=lambda: node.scrape(1))
+    passed = node.time - node.booted
+    node.time += 5
+    node.meter.update()
+
+    page = node.scrape()
+    assert passed > 1
+    assert reserved(page)["a"] == capacity(page)[L4[0]] == passed + 5
+
+
+def test_a_claim_that_loses_its_file_keeps_what_was_shown(node):
+    counted(node, "a/job")
+    node.scrape(3)
+    node.store.remove("a-job")
+    node.time += 1
+
+    node.meter.update()
+
+    assert [each.gpu_seconds for each in node.meter.statement.accounts if each.namespace] == [3]
+
+
+def test_a_card_that_is_gone_is_not_shown_running_on_while_that_is_saved(node, while_saving):
+    node.catalog = node.listing(node.gpus[0])
+    node.scrape(2)
+    node.time += 1
+
+    [during] = while_saving(node, lambda: node.scrape(10))
+
+    assert (capacity(during), shown_time(during)) == ({A100[0]: 2, L4[0]: 2}, node.time - 11)
+    assert capacity(node.scrape(1)) == {A100[0]: 14, L4[0]: 3}
+
+
+def test_time_that_a_scrape_showed_is_still_measured(node):
+    counted(node, "a/job", 40)
+    node.use["a/job"] = 10
+    assert by("namespace", names.USED_BYTE_SECONDS, node.scrape(30)) == {}
+    node.time += 30
+
+    node.meter.update()
+
+    assert by("namespace", names.USED_BYTE_SECONDS, node.scrape(1)) == {"a": 600 * GIB}
+
+
+def test_counters_that_cannot_be_saved_stand_still_after_a_minute_and_lose_nothing(node, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    counted(node, "a/job")
+    node.prepare("b/job", gpus=(1,))
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write_atomic", full)
+        pages = []
+        for _ in range(4):
+            with pytest.raises(OSError, match="No space"):
+                node.meter.update()
+            pages.append(node.scrape(25))
+    node.meter.update()
+
+    assert [reserved(page) for page in pages] == [{"a": 25}, {"a": 50}, {"a": 50}, {"a": 50}]
+    assert shown_time(pages[-1]) == node.time - 50
+    assert reserved(node.scrape()) == {"a": 100, "b": 100}
+
+
+def test_the_first_scrape_after_a_restart_counts_for_itself(node):
+    counted(node, "a/job")
+    node.scrape(30)
+
+    node.restart()
+
+    assert reserved(node.scrape(100)) == {"a": 130}
+
+
+def test_a_plugin_that_has_not_led_for_a_while_shows_nothing_old(node):
+    counted(node, "a/job")
+    node.leading = False
+
+    node.meter.update()
+
+    assert node.meter.read() is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_run_of_jobs_slow_saves_and_handovers_adds_up_and_never_falls(
+    node, while_saving, monkeypatch, seed
+):
+    chance, held, expected, last = random.Random(seed), {}, dict.fromkeys("ab", 0.0), {}
+    never_below = dial._never_below
+
+    def only_rounding(earlier, accounts):
+        worked_out = [each.gpu_seconds for each in accounts]
+        never_below(earlier, accounts)
+        assert [each.gpu_seconds for each in accounts] == pytest.approx(worked_out, abs=1e-9)
+
+    def wait():
+        seconds = chance.choice((0.1, 0.7, 3.3))
+        node.time += seconds
+        for each, gib in held.items():
+            expected[each[0]] += seconds * gib / 80
+
+    def scrape():
+        wait()
+        page = node.scrape()
+        shown = {(each.name, str(each.labels)): each.value for each in samples(page)}
+        assert all(shown[key] >= value for key, value in last.items() if key[0].endswith("_total"))
+        assert all(value <= expected[name] + 1e-4 for name, value in reserved(page).items())
+        last.update(shown)
+
+    def toggle():
+        wait()
+        claim = f"{chance.choice('ab')}/job{chance.randrange(2)}"
+        if held.pop(claim, None):
+            node.unprepare(claim)
+        else:
+            held[claim] = chance.choice((7, 11))
+            node.prepare(claim, held[claim], team="first")
+
+    def hand_over():
+        for claim in list(held)[:1]:
+            node.pod(claim, claim, chance.choice(("first", "second", "third")))
+
+    def slow_count():
+        while_saving(node, lambda: [chance.choice((scrape, scrape, hand_over))() for _ in range(3)])
+
+    monkeypatch.setattr(dial, "_never_below", only_rounding)
+    for _ in range(80):
+        chance.choice((scrape, scrape, toggle, hand_over, slow_count, node.meter.update))()
+    node.meter.update()
+    node.restart()
+
+    assert reserved(node.scrape()) == pytest.approx(expected, abs=1e-4)
