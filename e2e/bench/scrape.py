@@ -17,6 +17,7 @@ from statistics import median
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from aliquot.metrics import names
 from e2e import calls
 from e2e.bench.prepare import Row
 from e2e.harness import Cluster, Driver, Namespace, builders, wait_for
@@ -25,7 +26,7 @@ from e2e.harness.driver import HTTP_PORT
 PROFILE = "h100x8"
 CPU_TIMES = Path("/proc/stat")
 PROCESS_MIB = 100
-ROUND_SECONDS = 1
+ROUND_SECONDS = 0.25
 REST_SECONDS = 0.03
 LEAD_IN_SCRAPES = 1.25  # Past the usual scrape's end, to reach the ends of longer ones.
 SLEEP_SECONDS = 1_000_000
@@ -97,13 +98,21 @@ def span(work: Callable[..., object], *arguments: object) -> Span:
 def fetch(url: str) -> None:
     address = urlsplit(url)
     connection = HTTPConnection(address.netloc, timeout=10)
+    asked = time.time()
     connection.request("GET", address.path)
-    assert b"aliquot_pod_memory_used_bytes" in connection.getresponse().read()
+    check_page(connection.getresponse().read(), asked)
     connection.close()
 
 
+def check_page(page: bytes, asked: float) -> None:
+    """A page that was made before it was asked for would be quick, and would misplace the end of a bill."""
+    assert b"aliquot_pod_memory_used_bytes{" in page
+    counted = float(page[page.rindex(f"{names.METER_TIME}{{".encode()) :].split(maxsplit=2)[1])
+    assert counted >= asked, f"the usage counters were {asked - counted:.3f} s old"
+
+
 def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
-    """Seconds with a scrape alternate with seconds that have none.
+    """Rounds with a scrape alternate with rounds that have none.
 
     Every other scrape starts with a Prepare. The others start before one, so that it arrives at any point
     of them, however long a scrape takes.
@@ -128,7 +137,7 @@ def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     # In this process, the scraper would hold up the client that times Prepare.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         alone = []
-        for _ in range(5):
+        for _ in range(20):
             list(prepares(REST_SECONDS))
             alone.append(pool.submit(span, fetch, url).result().ms / 1e3)
         longest_lead = min(REST_SECONDS, LEAD_IN_SCRAPES * median(alone))
@@ -157,7 +166,7 @@ def judge(
         Row("Slowest scrape", max(times), " ms", 100),
         Row("Prepare p50, never scraped", median(usual), " ms"),
         Row("Slowest Prepare, never scraped", max(usual), " ms"),
-        Row("Prepare p50, scraped every second", median(each.ms for each in scraped), " ms"),
+        Row("Prepare p50, in the rounds with a scrape", median(each.ms for each in scraped), " ms"),
         *_overlaps("", scrapes, scraped, usual),
         *(_overlaps(" (scrape first)", ahead, scraped, usual) if ahead else ()),
     ]
@@ -193,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=20)
     parser.add_argument("--processes", type=int, default=50, help="in each pod")
-    parser.add_argument("--rounds", type=int, default=100, help="scrapes to time, of each of the two kinds")
+    parser.add_argument("--rounds", type=int, default=400, help="scrapes to time, of each of the two kinds")
     options = parser.parse_args()
     with Cluster.start() as cluster:
         driver, ns = Driver(cluster).use(PROFILE), Namespace(cluster)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from e2e.bench.scrape import Span, judge, stolen
+from e2e.bench.scrape import Span, check_page, judge, stolen
 
 
 def missed(scrape_ms, overlapping_ms, ahead_ms=30, arriving_ms=10):
@@ -50,3 +50,13 @@ def test_the_hosts_part_is_of_the_run_alone_and_leaves_out_guest_time():
     after = "cpu  130 0 60 840 15 0 0 55 27 0\ncpu0 2 2 2 2 2 2 2 2 2 2"
 
     assert stolen(before, after).value == 15
+
+
+def test_a_page_whose_counters_are_older_than_the_request_is_refused():
+    page = (
+        b'aliquot_pod_memory_used_bytes{pod="a"} 1\naliquot_meter_time_seconds{node="n"} 1.7000000005e+09\n'
+    )
+
+    check_page(page, 1_700_000_000.4)
+    with pytest.raises(AssertionError, match=r"0\.100 s old"):
+        check_page(page, 1_700_000_000.6)
