@@ -85,6 +85,10 @@ def seconds(start: Moment, end: Moment) -> float:
     return (end.unix_ns - start.unix_ns) / 1e9
 
 
+def after(start: Moment, span: int) -> Moment:
+    return Moment(start.unix_ns + span * 10**9, start.uptime_ns + span * 10**9, start.boot_id)
+
+
 def tab_key(claim: PreparedClaim) -> str:
     return f"{claim.claim.uid}/{claim.prepared.unix_ns}"
 
@@ -105,16 +109,15 @@ class Accrual:
     def carry_on(
         self,
         claims: Iterable[tuple[Running, Moment]],
-        cards: Moment | None,
         sampled: Mapping[str, Sequence[ClaimUsage]],
     ) -> None:
-        """Counts up to these moments on the terms that already hold. Nothing is decided or counted twice."""
+        """Counts the cards, and each claim up to its moment, on the terms that hold. It decides nothing."""
         for (claim, team), end in claims:
             tab = self._books.tabs.get(tab_key(claim))
             if tab and seconds(tab.counted, end) > 0:
                 self._charge(claim, team, tab, end, sampled.get(claim.claim.uid, ()))
-        if cards:
-            self._count_cards(cards)
+        self._count_cards()
+        self._books.accounts = list(self._accounts.values())
 
     def run(
         self,
@@ -133,13 +136,15 @@ class Accrual:
         self._add_cards(catalog, held)
         for key, claim in unsettled.items():
             self._count_claim(key, claim, team_of, sampled.get(claim.claim.uid, ()))
-        self._count_cards(now)
+        self._count_cards()
         # With no driver there is no telling what is plugged in, and the cards cost no less.
         if catalog.driver is not None:
             for uuid in books.cards.keys() - {each.gpu.uuid for each in catalog.gpus.values()} - held.keys():
                 del books.cards[uuid]
                 self.cards_changed = True
-        self.must_save |= self.cards_changed
+        # A claim that has lost its file could not be counted again after a crash.
+        lost = any(books.tabs[key].team is not None for key in books.tabs.keys() - present.keys() - closed)
+        self.must_save |= self.cards_changed or lost
         books.tabs = {
             key: tab
             for key, tab in books.tabs.items()
@@ -169,14 +174,14 @@ class Accrual:
             books.cards[uuid] = Card(held[uuid].product_name, held[uuid].total_mib, start)
             self.cards_changed = True
 
-    def _count_cards(self, end: Moment) -> None:
+    def _count_cards(self) -> None:
         for card in self._books.cards.values():
-            span = _billable(card.counted, end)
+            span = _billable(card.counted, self._now)
             account = self._account(card.model, "", "", card.counted)
             account.gpu_seconds += span
             account.byte_seconds += span * card.capacity_mib * MIB
-            if span or card.counted.boot_id != end.boot_id:
-                card.counted = end
+            if span or card.counted.boot_id != self._now.boot_id:  # A scrape can have gone further.
+                card.counted = self._now
 
     def _count_claim(
         self, key: str, claim: PreparedClaim, team_of: TeamOf, sampled: Sequence[ClaimUsage]

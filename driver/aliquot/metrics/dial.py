@@ -16,7 +16,7 @@ from aliquot.metrics.books import Account, Accrual, Books, Running
 from aliquot.model.share import Moment, PreparedClaim
 from aliquot.usage.sample import ClaimUsage
 
-_AHEAD_SECONDS = 60
+AHEAD_SECONDS = 60
 """How far past a count it runs. Then it stands still, so that a meter that can't save is noticed."""
 
 
@@ -43,24 +43,33 @@ class Dial:
         with self.mutex:
             if self._saved is None:
                 return None
-            # In this order, each claim was still prepared at that moment.
-            now, records = self._now(), self._records()
-            if self._stopped or books.seconds(self._saved.updated, now) > _AHEAD_SECONDS:
-                now = _later(self._saved.updated, self._shown)
-            else:
-                for key in map(books.tab_key, records):
-                    if running := self._running.get(key):
-                        self._claims_shown[key] = running, now
+            now = self._run_on(self._saved.updated) or _later(self._saved.updated, self._shown)
             ahead = _copy(self._saved, self._saved.accounts, self._claims_shown)
-            Accrual(ahead, now).carry_on(self._claims_shown.values(), now, {})
+            Accrual(ahead, now).carry_on(self._claims_shown.values(), {})
             if self._shown:
                 _never_below(self._shown.accounts, ahead.accounts)
             self._shown = Statement(ahead.started, now, ahead.accounts)
             return self._shown
 
-    def book(self, accrual: Accrual, sampled: Mapping[str, Sequence[ClaimUsage]]) -> None:
+    def _run_on(self, counted: Moment) -> Moment | None:
+        """None if it must stand still."""
+        try:
+            # In this order, each claim was still prepared at that moment.
+            now, records = self._now(), self._records()
+        except OSError:  # The meter's loop reports it.
+            return None
+        if self._stopped or books.seconds(counted, now) > AHEAD_SECONDS:
+            return None
+        for key in map(books.tab_key, records):
+            if running := self._running.get(key):
+                self._claims_shown[key] = running, now
+        return now
+
+    def book(self, current: Books, sampled: Mapping[str, Sequence[ClaimUsage]]) -> None:
         """Before a count decides anything."""
-        accrual.carry_on(self._claims_shown.values(), self._shown.updated if self._shown else None, sampled)
+        if (shown := self._shown) and books.seconds(current.updated, shown.updated) > 0:
+            Accrual(current, shown.updated).carry_on(self._claims_shown.values(), sampled)
+            _never_below(shown.accounts, current.accounts)
 
     def restrict(self, accrual: Accrual) -> None:
         """After it. Until that count is saved, only what it left unchanged runs on."""

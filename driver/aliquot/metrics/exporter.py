@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from aliquot.hardware.readings import Readings
-from aliquot.metrics import counters, gpus, tenants
+from aliquot.metrics import counters, exposition, gpus, tenants
 from aliquot.metrics.gpus import Activity
 from aliquot.metrics.meter import Meter, Statement
 from aliquot.metrics.operations import Operations
@@ -57,11 +57,13 @@ class Exporter:
         self._sample, self._sampled_at = sample, time.monotonic()
 
     def render_gauges(self, pause: Pause) -> None:
-        """Spares scrapes most of their work. Call it after each sample and each reading."""
+        """Spares scrapes that do not count most of their work. Call it after each sample and each reading."""
         for part in self._gauges():
             self._texts.keep(part, pause)
 
     def metrics(self) -> bytes:
+        if self._counts:  # Through `collect`, which a subclass may extend.
+            return exposition.render(self.collect())
         pause = self._pause()
         return b"".join(self._texts.of(part, pause) for part in self._parts(pause))
 

@@ -9,8 +9,8 @@ import msgspec
 import structlog
 
 from aliquot.metrics import books
-from aliquot.metrics.books import Accrual, Books
-from aliquot.metrics.dial import Dial
+from aliquot.metrics.books import Accrual, Books, Running
+from aliquot.metrics.dial import AHEAD_SECONDS, Dial
 from aliquot.metrics.dial import Statement as Statement
 from aliquot.metrics.teams import Teams
 from aliquot.model.device import Catalog
@@ -104,16 +104,19 @@ class Meter:
             self._mutex.release()
 
     def _count(self, pause: Pause) -> None:
-        current = self._books = self._books or self._load()
-        now = self._now()
+        current, now = self._books or self._load(), self._now()
         # In this order, a claim that ends meanwhile is seen as one or the other, or both.
         records = list(self._claims.records())
         pause()
         receipts, team_of = list(self._claims.receipts()), self._teams.resolver(now)
         pause()
-        accrual, sampled = Accrual(current, now), _by_claim(self._sample())
+        sampled = _by_claim(self._sample())
+        if self._books is None:
+            _resume(current, now, records, sampled)
+            self._books = current
         with self._dial.mutex:
-            self._dial.book(accrual, sampled)
+            self._dial.book(current, sampled)
+            accrual = Accrual(current, now)
             accrual.run(self._catalog(), records + receipts, team_of, sampled)
             self._dial.restrict(accrual)
         if accrual.must_save or not self._saved_at or books.seconds(self._saved_at, now) >= _SAVE_SECONDS:
@@ -153,6 +156,23 @@ class Meter:
     def _set_aside(self, cause: str) -> None:
         kept = self._path.replace(self._path.with_suffix(".unreadable"))
         log.warning("cannot read the usage counters; starting new ones", cause=cause, kept=str(kept))
+
+
+def _resume(
+    stored: Books, now: Moment, records: list[PreparedClaim], sampled: dict[str, list[ClaimUsage]]
+) -> None:
+    """Time that an earlier plugin may have shown keeps its terms, whatever has changed since."""
+    if stored.updated.boot_id != now.boot_id:
+        return
+    furthest = books.after(stored.updated, _SAVE_SECONDS + AHEAD_SECONDS)
+    end = now if books.seconds(now, furthest) > 0 else furthest
+    running = []
+    for record in records:
+        tab = stored.tabs.get(books.tab_key(record))
+        known = all(grant.gpu_uuid in stored.cards for grant in record.grants)
+        if known and tab and tab.team is not None and not tab.closed:
+            running.append((Running(record, tab.team), end))
+    Accrual(stored, end).carry_on(running, sampled)
 
 
 def _by_claim(sample: Sample) -> dict[str, list[ClaimUsage]]:

@@ -69,7 +69,8 @@ class Teams:
             if candidates := candidates or recent.get(key):
                 return min(candidates - {""}, default="")
             patience = _ENDED_PATIENCE_SECONDS if claim.released else _PATIENCE_SECONDS
-            if not synced or books.seconds(claim.prepared, now) <= patience:
+            just_ended = claim.released and books.seconds(claim.released, now) < patience
+            if not synced or just_ended or books.seconds(claim.prepared, now) <= patience:
                 return None
             # Its pod was never seen running. If the finished ones differ, naming a team would be a guess.
             teams = finished.get(key, set())

@@ -12,7 +12,7 @@ from tests.usage.rig import Rig
 
 
 class SampledNode(Rig):
-    def __init__(self, folder, profile="l4x2"):
+    def __init__(self, folder, profile="l4x2", **exporting):
         super().__init__(folder, profile)
         self.faults, self.mps_restarts = {}, 2
         self.activity = Activity(self.nvml, self.catalog)
@@ -26,6 +26,7 @@ class SampledNode(Rig):
             catalog=self.catalog,
             leading=lambda: True,
             prepares=Precedence(),
+            **exporting,
         )
 
     def catalog(self):

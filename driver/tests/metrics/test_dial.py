@@ -2,7 +2,10 @@
 
 import errno
 import random
+from dataclasses import replace
+from functools import partial
 
+import msgspec
 import pytest
 
 from aliquot.metrics import dial, names
@@ -33,6 +36,23 @@ def while_saving(monkeypatch):
         return done
 
     return count
+
+
+def full(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def hand_over(node, claim, team):
+    node.pod("second", claim, team)
+    node.finish(claim)
+
+
+def halve_the_l4(node):
+    node.catalog = node.listing(node.gpus[0], replace(node.gpus[1], total_mib=12 << 10))
+
+
+def l4_gib_seconds(page):
+    return by("model", names.CAPACITY_BYTE_SECONDS, page)[L4[0]] / GIB
 
 
 def counted(node, claim, *arguments, **options):
@@ -88,8 +108,7 @@ def test_a_claim_that_has_ended_stands_still_until_it_is_counted(node):
 
 def test_a_team_keeps_what_it_was_shown_when_a_claim_changes_hands(node, while_saving):
     counted(node, "a/shared", team="vision")
-    node.pod("second", "a/shared", "audio")
-    node.finish("a/shared")
+    hand_over(node, "a/shared", "audio")
     assert reserved(node.scrape(3), "team") == {"vision": 3}
     node.time += 1
 
@@ -103,8 +122,7 @@ def test_what_was_shown_during_a_save_is_kept_too(node, while_saving):
     counted(node, "a/shared", team="vision")
     node.prepare("b/other", gpus=(1,))
     while_saving(node, lambda: node.scrape(10))
-    node.pod("second", "a/shared", "audio")
-    node.finish("a/shared")
+    hand_over(node, "a/shared", "audio")
     node.time += 1
 
     node.meter.update()
@@ -159,9 +177,6 @@ def test_time_that_a_scrape_showed_is_still_measured(node):
 
 
 def test_counters_that_cannot_be_saved_stand_still_after_a_minute_and_lose_nothing(node, monkeypatch):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     counted(node, "a/job")
     node.prepare("b/job", gpus=(1,))
     with monkeypatch.context() as patch:
@@ -185,6 +200,142 @@ def test_the_first_scrape_after_a_restart_counts_for_itself(node):
     node.restart()
 
     assert reserved(node.scrape(100)) == {"a": 130}
+
+
+def test_a_new_capacity_holds_only_for_time_that_was_not_shown(node, while_saving):
+    halve_the_l4(node)
+    node.scrape(3)
+
+    [during] = while_saving(node, lambda: node.scrape(10))
+
+    assert l4_gib_seconds(during) == 3 * 24
+    assert l4_gib_seconds(node.scrape()) == 3 * 24 + 10 * 12
+
+
+def test_a_card_that_is_gone_does_not_run_on_after_saves_that_failed(node, monkeypatch):
+    node.catalog = node.listing(node.gpus[0])
+    monkeypatch.setattr(files, "write_atomic", full)
+    for _ in range(2):
+        with pytest.raises(OSError, match="No space"):
+            node.meter.update()
+
+    assert capacity(node.scrape(10))[L4[0]] == 0
+
+
+def test_use_is_shown_only_as_it_was_saved(node):
+    node.use["a/job"] = 10
+    counted(node, "a/job", 40)
+    node.time += 30
+
+    node.meter.update()
+
+    assert by("namespace", names.USED_BYTE_SECONDS, node.scrape()) == {"a": 0}
+
+
+def test_counters_stand_still_on_a_page_that_is_whole_while_the_claims_cannot_be_read(node, monkeypatch):
+    counted(node, "a/job")
+    node.scrape(3)
+    monkeypatch.setattr(node.store, "records", full)
+
+    page = node.scrape(10)
+
+    assert (reserved(page), shown_time(page)) == ({"a": 3}, node.time - 10)
+    assert by("gpu", "aliquot_gpu_healthy", page) == {"0": 1, "1": 1}
+
+
+def test_a_claim_that_ends_while_a_scrape_lists_it_is_not_charged_past_its_end(node, monkeypatch):
+    def records(listed=node.store.records):
+        found = listed()
+        node.unprepare("a/job")
+        node.time += 5
+        return found
+
+    counted(node, "a/job")
+    monkeypatch.setattr(node.store, "records", records)
+
+    assert reserved(node.scrape(2)) == {"a": 2}
+
+
+def test_no_scrape_runs_on_while_a_count_decides(node, monkeypatch):
+    locked = []
+    monkeypatch.setattr(
+        node.teams, "resolver", lambda now: lambda *_: locked.append(node.meter._dial.mutex.locked())
+    )
+
+    counted(node, "a/job")
+
+    assert locked == [True]
+
+
+@pytest.mark.parametrize(("down", "vision"), [(1, 53), (3600, 120)])
+def test_a_crash_takes_nothing_from_a_team_that_has_since_handed_its_claim_over(node, down, vision):
+    counted(node, "a/shared", team="vision")
+    hand_over(node, "a/shared", "audio")
+    assert reserved(node.scrape(52), "team") == {"vision": 52}
+
+    node.restart()
+
+    assert reserved(node.scrape(down), "team") == {"vision": vision, "audio": 52 + down - vision}
+
+
+def test_a_crash_takes_nothing_from_a_capacity_that_has_since_shrunk(node):
+    halve_the_l4(node)
+    node.scrape(50)
+
+    node.restart()
+
+    assert l4_gib_seconds(node.scrape()) == 50 * 24
+
+
+def test_a_crash_takes_nothing_from_a_claim_that_was_seen_to_have_lost_its_file(node):
+    counted(node, "a/job")
+    node.scrape(50)
+    node.store.remove("a-job")
+    node.meter.update()
+
+    node.restart()
+
+    assert reserved(node.scrape(1)) == {"a": 50}
+
+
+def test_a_claim_that_moved_to_a_card_that_the_stored_counters_lack_is_counted(node):
+    counted(node, "a/job")
+    [record] = node.store.records()
+    moved = msgspec.structs.replace(record.grants[0], gpu_uuid="GPU-new")
+    node.store.save(msgspec.structs.replace(record, grants=(moved,)))
+
+    node.restart()
+
+    assert reserved(node.scrape(10)) == {"a": 10}
+
+
+def test_a_job_is_not_given_to_no_team_by_the_count_that_its_end_brings(node):
+    node.prepare("a/job", pod=False)
+    node.time += 2
+    node.unprepare("a/job")
+    node.meter.update()
+    node.pod("late", "a/job", "vision")
+    node.time += 5
+
+    node.meter.update()
+
+    assert reserved(node.scrape(), "team") == {"vision": 2}
+
+
+def test_no_final_value_rounds_lower_after_a_restart(tmp_path, while_saving):
+    for seed in range(40):
+        node, chance = ClockedNode(tmp_path / str(seed), A100, count=False), random.Random(seed)
+        counted(node, "a/shared", 7, team="vision")
+        node.time += chance.random()
+        node.prepare("b/other", 7)
+        while_saving(node, partial(node.scrape, chance.random()))
+        hand_over(node, "a/shared", "audio")
+        node.meter.update()
+        shown = reserved(node.scrape(1), "team")["vision"]
+
+        node.restart()
+
+        assert reserved(node.scrape(1), "team")["vision"] == shown
 
 
 def test_a_plugin_that_has_not_led_for_a_while_shows_nothing_old(node):
@@ -231,16 +382,16 @@ def test_any_run_of_jobs_slow_saves_and_handovers_adds_up_and_never_falls(
             held[claim] = chance.choice((7, 11))
             node.prepare(claim, held[claim], team="first")
 
-    def hand_over():
+    def change_team():
         for claim in list(held)[:1]:
             node.pod(claim, claim, chance.choice(("first", "second", "third")))
 
     def slow_count():
-        while_saving(node, lambda: [chance.choice((scrape, scrape, hand_over))() for _ in range(3)])
+        while_saving(node, lambda: [chance.choice((scrape, scrape, change_team))() for _ in range(3)])
 
     monkeypatch.setattr(dial, "_never_below", only_rounding)
     for _ in range(80):
-        chance.choice((scrape, scrape, toggle, hand_over, slow_count, node.meter.update))()
+        chance.choice((scrape, scrape, toggle, change_team, slow_count, node.meter.update))()
     node.meter.update()
     node.restart()
 

@@ -165,7 +165,8 @@ def test_a_shared_daemons_restart_counts_once_and_outlasts_its_tenants():
     assert totals == [0, 3, 3]
 
 
-def test_gauges_that_were_rendered_ahead_are_not_rendered_by_the_scrape(node, monkeypatch):
+def test_gauges_that_were_rendered_ahead_are_not_rendered_by_the_scrape(tmp_path, monkeypatch):
+    node = SampledNode(tmp_path, count=False)
     node.tenant("busy", 4096, 1024)
     page = node.scrape()
     node.exporter.render_gauges(no_pause)
@@ -183,7 +184,9 @@ def test_gauges_that_were_rendered_ahead_are_not_rendered_by_the_scrape(node, mo
     assert gauges(b"".join(rendered).decode()) == []
 
 
-def test_a_scrape_shows_what_has_changed_since_the_gauges_were_rendered(node):
+def test_a_scrape_shows_what_has_changed_since_the_gauges_were_rendered(tmp_path):
+    node = SampledNode(tmp_path, count=False)
+
     def after(change, label, name):
         node.exporter.render_gauges(no_pause)
         change()
@@ -205,3 +208,12 @@ def test_a_scrape_shows_what_has_changed_since_the_gauges_were_rendered(node):
     assert after(sample, "pod", "aliquot_pod_memory_used_bytes") == {"new": GIB}
     assert after(read, "gpu", "aliquot_gpu_utilization_ratio")["0"] == 0.4
     assert after(fail, "gpu", "aliquot_gpu_healthy") == {"0": 0, "1": 1}
+
+
+def test_an_exporter_that_counts_shows_what_its_collect_gives(node, monkeypatch):
+    collect = node.exporter.collect
+    monkeypatch.setattr(
+        node.exporter, "collect", lambda: (each for each in collect() if "leader" in each.name)
+    )
+
+    assert [each.name for each in samples(node.scrape())] == ["aliquot_leader"]

@@ -92,7 +92,7 @@ def test_receipts_do_not_pile_up_where_samples_are_rare(make, monkeypatch, sampl
     monkeypatch.setattr(type(node), "config", NodeConfig(sample_seconds=sample_seconds))
     metrics_wiring.attach(node, watchdog_wiring.attach(node))
 
-    assert [loop._interval() for loop in node.loops if loop.name == "meter"] == [wait]
+    assert [(loop._interval(), loop._rest) for loop in node.loops if loop.name == "meter"] == [(wait, 1)]
 
 
 def test_a_call_has_the_meter_count_without_waiting_for_its_interval(make, monkeypatch):
