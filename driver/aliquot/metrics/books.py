@@ -142,8 +142,9 @@ class Accrual:
             for uuid in books.cards.keys() - {each.gpu.uuid for each in catalog.gpus.values()} - held.keys():
                 del books.cards[uuid]
                 self.cards_changed = True
-        # A claim that has lost its file could not be counted again after a crash.
-        lost = any(books.tabs[key].team is not None for key in books.tabs.keys() - present.keys() - closed)
+        # A claim that has just lost its file could not be counted again after a crash.
+        absent = (books.tabs[key] for key in books.tabs.keys() - present.keys() - closed)
+        lost = any(tab.team is not None and seconds(books.updated, tab.counted) >= 0 for tab in absent)
         self.must_save |= self.cards_changed or lost
         books.tabs = {
             key: tab

@@ -112,7 +112,7 @@ class Meter:
         pause()
         sampled = _by_claim(self._sample())
         if self._books is None:
-            _resume(current, now, records, sampled)
+            _resume(current, now, records + receipts, sampled)
             self._books = current
         with self._dial.mutex:
             self._dial.book(current, sampled)
@@ -159,7 +159,7 @@ class Meter:
 
 
 def _resume(
-    stored: Books, now: Moment, records: list[PreparedClaim], sampled: dict[str, list[ClaimUsage]]
+    stored: Books, now: Moment, claims: list[PreparedClaim], sampled: dict[str, list[ClaimUsage]]
 ) -> None:
     """Time that an earlier plugin may have shown keeps its terms, whatever has changed since."""
     if stored.updated.boot_id != now.boot_id:
@@ -167,11 +167,12 @@ def _resume(
     furthest = books.after(stored.updated, _SAVE_SECONDS + AHEAD_SECONDS)
     end = now if books.seconds(now, furthest) > 0 else furthest
     running = []
-    for record in records:
-        tab = stored.tabs.get(books.tab_key(record))
-        known = all(grant.gpu_uuid in stored.cards for grant in record.grants)
-        if known and tab and tab.team is not None and not tab.closed:
-            running.append((Running(record, tab.team), end))
+    for key, claim in {books.tab_key(each): each for each in claims}.items():
+        tab = stored.tabs.get(key)
+        known = all(grant.gpu_uuid in stored.cards for grant in claim.grants)
+        if known and tab and tab.team is not None:
+            until = claim.released if claim.released and books.seconds(claim.released, end) > 0 else end
+            running.append((Running(claim, tab.team), until))
     Accrual(stored, end).carry_on(running, sampled)
 
 

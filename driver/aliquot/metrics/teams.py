@@ -27,6 +27,8 @@ class Teams:
         self._label = label
         self._mutex = threading.Lock()
         self._noticed: dict[str, Pod] = {}
+        self._waiting: dict[str, set[str]] = {}
+        """By tab, the teams of a waiting claim's finished pods, which may be gone when its wait ends."""
 
     def notice(self) -> None:
         """Remembers the node's pods for the next `resolver`, by when a short job's may be gone."""
@@ -60,6 +62,7 @@ class Teams:
         noticed = [*self.forget(), *current]
         recent = by_claim([pod for pod in noticed if not pod.finished])
         finished = by_claim([pod for pod in noticed if pod.finished])
+        waited, self._waiting = self._waiting, {}
 
         def team_of(claim: PreparedClaim, team: str | None) -> str | None:
             key = (claim.claim.namespace, claim.claim.name)
@@ -70,10 +73,11 @@ class Teams:
                 return min(candidates - {""}, default="")
             patience = _ENDED_PATIENCE_SECONDS if claim.released else _PATIENCE_SECONDS
             just_ended = claim.released and books.seconds(claim.released, now) < patience
+            teams = finished.get(key) or waited.get(books.tab_key(claim), set())
             if not synced or just_ended or books.seconds(claim.prepared, now) <= patience:
+                self._waiting[books.tab_key(claim)] = teams
                 return None
             # Its pod was never seen running. If the finished ones differ, naming a team would be a guess.
-            teams = finished.get(key, set())
             return min(teams) if len(teams) == 1 else ""
 
         return team_of

@@ -287,6 +287,32 @@ def test_a_crash_takes_nothing_from_a_capacity_that_has_since_shrunk(node):
     assert l4_gib_seconds(node.scrape()) == 50 * 24
 
 
+@pytest.mark.parametrize(("ran_on", "gpu_seconds"), [(2, 26), (170, 60 + 25)])
+def test_a_crash_takes_nothing_from_a_claim_that_ends_before_the_next_count(node, ran_on, gpu_seconds):
+    halve_the_l4(node)
+    counted(node, "a/job", 6, gpus=(1,))
+    assert reserved(node.scrape(50)) == {"a": 25}
+
+    node.restart()
+    node.catalog = node.listing(*node.gpus)
+    node.time += ran_on
+    node.unprepare("a/job")
+
+    assert reserved(node.scrape(10)) == {"a": gpu_seconds}
+
+
+def test_a_lost_claim_file_brings_one_save(node, while_saving):
+    counted(node, "a/job")
+    node.store.remove("a-job")
+
+    saves = []
+    for _ in range(3):
+        node.time += 5
+        saves += while_saving(node, lambda: node.time - node.booted)
+
+    assert saves == [5]
+
+
 def test_a_crash_takes_nothing_from_a_claim_that_was_seen_to_have_lost_its_file(node):
     counted(node, "a/job")
     node.scrape(50)
@@ -320,6 +346,24 @@ def test_a_job_is_not_given_to_no_team_by_the_count_that_its_end_brings(node):
     node.meter.update()
 
     assert reserved(node.scrape(), "team") == {"vision": 2}
+
+
+@pytest.mark.parametrize("ended", [True, False])
+def test_a_pod_only_seen_finished_names_the_team_though_it_goes_while_the_claim_waits(node, ended):
+    node.prepare("a/job", pod=False)
+    node.time += 4
+    if ended:
+        node.unprepare("a/job")
+    node.pod("late", "a/job", "vision")
+    node.finish("late")
+    node.teams.notice()
+    del node.pods.items["late"]
+
+    for seconds in (0.25, 0.25, 35.5):
+        node.time += seconds
+        node.meter.update()
+
+    assert reserved(node.scrape(), "team") == {"vision": 4 if ended else 40}
 
 
 def test_no_final_value_rounds_lower_after_a_restart(tmp_path, while_saving):
