@@ -57,6 +57,12 @@ class Mps:
         self.cleanup.callback(process.kill)
         return process
 
+    def stand_in_for_the_server(self):
+        script = self.folder / "nvidia-cuda-mps-server"
+        script.write_text("#!/bin/sh\nexec sleep 60\n")
+        script.chmod(0o755)
+        self.env = {"PATH": f"{self.folder}:/usr/bin:/bin", "CUDA_MPS_LOG_DIRECTORY": str(self.folder)}
+
     def start(self):
         process = self.spawn()
         wait_for(self.answers, "the daemon to answer")
@@ -120,10 +126,7 @@ def test_a_server_that_cannot_start_is_not_listed_and_spoils_the_exit_status(mps
 
 
 def test_the_log_gives_a_crashed_server_the_same_status_as_one_shut_down(mps):
-    script = mps.folder / "nvidia-cuda-mps-server"
-    script.write_text("#!/bin/sh\nexec sleep 60\n")
-    script.chmod(0o755)
-    mps.env = {"PATH": f"{mps.folder}:/usr/bin:/bin", "CUDA_MPS_LOG_DIRECTORY": str(mps.folder)}
+    mps.stand_in_for_the_server()
     mps.start()
 
     for end, announced in ((mps.control.shut_down, True), (lambda pid: os.kill(pid, signal.SIGKILL), False)):
@@ -134,6 +137,38 @@ def test_the_log_gives_a_crashed_server_the_same_status_as_one_shut_down(mps):
         wait_for(lambda: not mps.control.servers(), "the server to go")
         assert f"Server {server} exited with status 0" in mps.log.read_text()
         assert (f"shutting down server {server}" in mps.log.read_text()) == announced
+
+
+@pytest.mark.parametrize("driver_root", ["nvidia"], indirect=True)
+def test_the_client_asks_again_when_a_servers_exit_makes_the_daemon_hang_up(mps, monkeypatch):
+    """It closes descriptor 0 for a server that never connected. From the second on, that is a caller's."""
+    mps.stand_in_for_the_server()
+    mps.start()
+    mps.control.set_limits(2048, None)
+    mps.control.ask(START_SERVER)
+    os.kill(*mps.control.servers(), signal.SIGKILL)
+    wait_for(lambda: not mps.control.servers(), "the first server to go")
+    mps.control.ask(START_SERVER)
+    [server] = mps.control.servers()
+    communicate, statuses = subprocess.Popen.communicate, []
+
+    def open_connections():
+        return mps.log.read_text().count("NEW UI") - mps.log.read_text().count("UI closed")
+
+    def end_the_server_before_the_first_command(front_end, *arguments):
+        if not statuses:
+            wait_for(open_connections, "the front end to connect")
+            os.kill(server, signal.SIGKILL)
+            wait_for(lambda: not open_connections(), "the daemon to hang up")
+        said = communicate(front_end, *arguments)
+        statuses.append(front_end.returncode)
+        return said
+
+    wait_for(lambda: not open_connections(), "the daemon to be idle")
+    monkeypatch.setattr(subprocess.Popen, "communicate", end_the_server_before_the_first_command)
+    mps.control.verify(2048, None)
+
+    assert statuses == [1, 0]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])

@@ -128,9 +128,22 @@ check_socket() {
 	[ "$role" = namespace ] || [ "$pipe/control" -ef "$our_pipe/control" ] || no_daemon
 }
 
+# A sound daemon can hang up on a caller when a server exits while starting.
+insist() {
+	for _ in 1 2 3; do
+		reply=$("$@" 2>&1) && return
+	done
+	no_daemon
+}
+
+front_end() { CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" "$@"; }
+
+read_v2_limits() {
+	printf 'get_default_active_thread_percentage\nget_default_device_pinned_mem_limit 0\n' | front_end
+}
+
 check_v2() {
-	reply=$(printf 'get_default_active_thread_percentage\nget_default_device_pinned_mem_limit 0\n' |
-		CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" 2>&1) || no_daemon
+	insist read_v2_limits
 	# shellcheck disable=SC2086 # One word for each reply.
 	set -- $reply
 	case ${1-} in [0-9]*) ;; *) no_daemon ;; esac
@@ -139,9 +152,7 @@ check_v2() {
 		fail "the MPS memory limit reads back as ${2-none}, not $pinned"
 }
 
-ask_v3() {
-	reply=$(CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" -p 3 "$@" 2>&1) || no_daemon
-}
+ask_v3() { insist front_end -p 3 "$@"; }
 
 check_namespace() {
 	ask_v3 namespace get "$namespace" gpu server-status

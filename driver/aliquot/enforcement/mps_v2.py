@@ -42,11 +42,11 @@ class Control:
         lines = [f"set_default_device_pinned_mem_limit {_DEVICE} {limit_mib}M"] if limit_mib else []
         lines += [f"set_default_active_thread_percentage {percent}"] if percent else []
         if lines:
-            self.ask(*lines)
+            self._insist(*lines)
 
     def verify(self, limit_mib: int | None, percent: int | None) -> None:
         """Raises unless the daemon answers and has these limits."""
-        reply = self.ask(
+        reply = self._insist(
             "get_default_active_thread_percentage", f"get_default_device_pinned_mem_limit {_DEVICE}"
         )
         threads, memory = [line.strip() for line in [*reply, "", ""][:2]]
@@ -67,13 +67,17 @@ class Control:
 
     def terminate_client(self, server: int, client: int) -> bool:
         """Ends the client's GPU work without harm to its neighbours. The process itself lives on."""
-        return self.ask(f"terminate_client {server} {client}") == ["0"]
+        return self._insist(f"terminate_client {server} {client}") == ["0"]
 
     def shut_down(self, server: int) -> None:
         """Clients first: forcing a server down under work in flight can hang the GPU."""
         for client in self.clients(server):
             self.terminate_client(server, client)
-        self.ask(f"shutdown_server {server} -f")
+        self._insist(f"shutdown_server {server} -f")
+
+    def _insist(self, *lines: str) -> list[str]:
+        """A sound daemon can hang up on a caller when a server exits while starting."""
+        return commands.retried(lambda: self.ask(*lines))
 
     def _pids(self, command: str) -> list[int]:
-        return [int(line) for line in self.ask(command) if line.strip().isdecimal()]
+        return [int(line) for line in self._insist(command) if line.strip().isdecimal()]

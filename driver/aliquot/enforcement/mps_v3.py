@@ -56,10 +56,10 @@ class Control:
         self.ask("server", "delete", SERVER, "--force")
 
     def server_status(self) -> str:
-        return self.ask("server", "get", SERVER, "status")
+        return self._read("server", "get", SERVER, "status")
 
     def server_lives(self) -> bool:
-        pid = self.ask("server", "get", SERVER, "pid")
+        pid = self._read("server", "get", SERVER, "pid")
         return pid.isdecimal() and processes.find(int(pid)) is not None
 
     def namespaces(self) -> set[str]:
@@ -76,7 +76,7 @@ class Control:
 
     def verify(self, name: str, percent: int | None) -> None:
         """Raises unless the namespace exists and has this compute limit."""
-        found = self.ask("namespace", "get", name, SERVER, "active-thread-percentage")
+        found = self._read("namespace", "get", name, SERVER, "active-thread-percentage")
         if percent and found.partition(".")[0] != str(percent):
             raise LimitNotInForce(
                 f"the MPS namespace's compute limit reads back as {found[:100]}, not {percent}%"
@@ -94,7 +94,11 @@ class Control:
             except commands.CommandFailed:
                 continue  # It has just left, or it is stuck; the forced delete deals with both.
 
+    def _read(self, *arguments: str) -> str:
+        """One lost answer must not pass for a dead daemon, whose restart ends every tenant's work."""
+        return commands.retried(lambda: self.ask(*arguments))
+
     def _rows(self, *arguments: str) -> list[list[str]]:
         return [
-            [cell.strip() for cell in line.split(",")] for line in self.ask(*arguments, _CSV).splitlines()
+            [cell.strip() for cell in line.split(",")] for line in self._read(*arguments, _CSV).splitlines()
         ]

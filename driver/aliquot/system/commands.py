@@ -4,10 +4,15 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from aliquot.model.errors import AliquotError
+
+T = TypeVar("T")
+
+_TRIES = 3
 
 
 class CommandFailed(AliquotError):
@@ -50,3 +55,15 @@ def run(
     if process.returncode:
         raise CommandFailed(f"{program} exited with {process.returncode}: {(err or out).strip()[-400:]}")
     return out
+
+
+def retried(command: Callable[[], T]) -> T:
+    """For a command that is safe to repeat. One that timed out has used up its caller's time."""
+    for _ in range(_TRIES - 1):
+        try:
+            return command()
+        except CommandTimedOut:
+            raise
+        except CommandFailed:
+            continue
+    return command()

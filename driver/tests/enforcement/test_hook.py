@@ -46,8 +46,10 @@ class Container:
         paths = {"smi": self.folder / "smi", "cgroups": self.folder / "cgroup"}
         return self.hook(grant, gpu, total=10000, **paths, **limits)
 
-    def under_mps(self, reply, role="private", **arguments):
-        self.write("control", f"#!/bin/sh\nprintf '{reply}'\n")
+    def under_mps(self, reply, role="private", hang_ups=0, **arguments):
+        self.write("control.calls", "")
+        count = f'echo >>"$0.calls"; [ "$(wc -l <"$0.calls")" -gt {hang_ups} ]'
+        self.write("control", f"#!/bin/sh\n{count} || {{ echo Cannot send; exit 1; }}\nprintf '{reply}'\n")
         paths = {name: self.folder / name for name in ("control", "pipe", "line")}
         return self.hook(role=role, **paths, **arguments)
 
@@ -148,6 +150,14 @@ def test_a_daemon_that_answers_us_but_not_at_the_tenants_socket_is_no_daemon(con
     with socket.socket(socket.AF_UNIX) as other:
         other.bind(str(container.folder / "pipe/control"))
         assert "missing or has been replaced" in container.under_mps("100.0", role)
+
+
+@pytest.mark.parametrize(
+    ("role", "reply"), [("private", "100.0"), ("shared", "100.0"), ("namespace", "Ready"), ("eviction", "")]
+)
+def test_a_daemon_that_hangs_up_is_asked_three_times(container, role, reply):
+    assert container.under_mps(reply, role, hang_ups=2) == ""
+    assert "(Cannot send)" in container.under_mps(reply, role, hang_ups=3)
 
 
 def test_shares_that_only_ask_for_evictions_may_meet_on_one_gpu_alone(container):

@@ -23,6 +23,7 @@ from aliquot.enforcement.supervisor import Supervisor
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.errors import AliquotError
 from aliquot.model.share import MpsRole
+from aliquot.system import commands
 from aliquot.system.loops import wait_until
 
 
@@ -245,6 +246,41 @@ def test_a_stalled_daemon_takes_no_new_tenant_and_keeps_its_old_ones(node, monke
 
     assert node.status(request).restarts == 0
     assert node.is_at_work(tenant)
+
+
+@pytest.mark.parametrize("role", [MpsRole.PRIVATE, MpsRole.SHARED, MpsRole.NAMESPACE])
+def test_a_daemon_that_hangs_up_now_and_then_keeps_its_tenants(node, monkeypatch, role):
+    request = node.engage("a", role)
+    tenant, run, calls = node.allocate(request, 100), commands.run, []
+
+    def hang_up_on_every_other(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) % 2:
+            raise commands.CommandFailed("Cannot send command to MPS control daemon process")
+        return run(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(commands, "run", hang_up_on_every_other)
+        patch.setattr(keeper, "_CHECK_SECONDS", 0)
+        eventually(lambda: len(calls) > 20)
+        status = node.status(request)
+
+    assert (status.restarts, status.ready) == (0, True)
+    assert node.is_at_work(tenant)
+
+
+def test_a_daemon_that_always_hangs_up_is_restarted(node, monkeypatch):
+    request = node.engage("a")
+
+    def hang_up(*_):
+        raise commands.CommandFailed("Cannot send command to MPS control daemon process")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(commands, "run", hang_up)
+        patch.setattr(keeper, "_CHECK_SECONDS", 0)
+        eventually(lambda: node.status(request).restarts)
+
+    eventually(lambda: node.status(request).ready)
 
 
 def test_a_server_that_keeps_crashing_shows_in_the_status(node):
