@@ -73,7 +73,7 @@ class Teams:
                 return min(candidates - {""}, default="")
             patience = _ENDED_PATIENCE_SECONDS if claim.released else _PATIENCE_SECONDS
             just_ended = claim.released and books.seconds(claim.released, now) < patience
-            teams = finished.get(key) or waited.get(books.tab_key(claim), set())
+            teams = finished.get(key, set()) | waited.get(books.tab_key(claim), set())
             if not synced or just_ended or books.seconds(claim.prepared, now) <= patience:
                 self._waiting[books.tab_key(claim)] = teams
                 return None

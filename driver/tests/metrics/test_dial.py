@@ -366,6 +366,25 @@ def test_a_pod_only_seen_finished_names_the_team_though_it_goes_while_the_claim_
     assert reserved(node.scrape(), "team") == {"vision": 4 if ended else 40}
 
 
+@pytest.mark.parametrize("count_between", [True, False])
+def test_finished_pods_of_two_teams_name_neither_whenever_the_meter_counts(node, count_between):
+    node.prepare("a/job", pod=False)
+    for team in ("vision", "audio"):
+        node.time += 2
+        node.pod(team, "a/job", team)
+        node.finish(team)
+        node.teams.notice()
+        del node.pods.items[team]
+        if count_between:
+            node.meter.update()
+
+    for seconds in (1, 35):
+        node.time += seconds
+        node.meter.update()
+
+    assert reserved(node.scrape(), "team") == {"": 40}
+
+
 def test_no_final_value_rounds_lower_after_a_restart(tmp_path, while_saving):
     for seed in range(40):
         node, chance = ClockedNode(tmp_path / str(seed), A100, count=False), random.Random(seed)
