@@ -128,31 +128,20 @@ check_socket() {
 	[ "$role" = namespace ] || [ "$pipe/control" -ef "$our_pipe/control" ] || no_daemon
 }
 
-# A sound daemon can hang up on a caller when a server exits while starting.
-insist() {
-	for _ in 1 2 3; do
-		reply=$("$@" 2>&1) && return
-	done
-	no_daemon
-}
-
-front_end() { CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" "$@"; }
-
-read_v2_limits() {
-	printf 'get_default_active_thread_percentage\nget_default_device_pinned_mem_limit 0\n' | front_end
-}
-
 check_v2() {
-	insist read_v2_limits
+	reply=$(printf 'get_default_active_thread_percentage\nget_default_device_pinned_mem_limit 0\n' |
+		CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" 2>&1) || no_daemon
 	# shellcheck disable=SC2086 # One word for each reply.
 	set -- $reply
 	case ${1-} in [0-9]*) ;; *) no_daemon ;; esac
 	[ -z "$percent" ] || [ "${1%.*}" = "$percent" ] || fail "the compute limit reads back as $1, not $percent"
-	[ -z "$pinned" ] || [ "${2-}" = "$pinned" ] || [ "${2-}" = "$pinned_rounded" ] ||
+	[ -z "$pinned" ] || [ "${2-}" = "$pinned" ] || [ "${2-none}" = "$pinned_rounded" ] ||
 		fail "the MPS memory limit reads back as ${2-none}, not $pinned"
 }
 
-ask_v3() { insist front_end -p 3 "$@"; }
+ask_v3() {
+	reply=$(CUDA_MPS_PIPE_DIRECTORY=$our_pipe "$control" -p 3 "$@" 2>&1) || no_daemon
+}
 
 check_namespace() {
 	ask_v3 namespace get "$namespace" gpu server-status
@@ -162,13 +151,22 @@ check_namespace() {
 	[ "${reply%.*}" = "$percent" ] || fail "the compute limit reads back as $reply, not $percent"
 }
 
+# A sound daemon can hang up on a caller when a server exits while starting, and the status may still be 0.
+insist() {
+	for _ in 1 2 3; do
+		complaint=$("$@" 2>&1) && return
+	done
+	printf '%s\n' "$complaint" >&2
+	exit 1
+}
+
 read_state
 meet_neighbours
 [ "$role" = none ] || check_socket
 case $role in
-private | shared) check_v2 ;;
-namespace) check_namespace ;;
-eviction) ask_v3 server list ;;
+private | shared) insist check_v2 ;;
+namespace) insist check_namespace ;;
+eviction) insist ask_v3 server list ;;
 esac
 if [ "$hard" != max ]; then
 	limit_cgroup

@@ -46,18 +46,8 @@ class Control:
 
     def verify(self, limit_mib: int | None, percent: int | None) -> None:
         """Raises unless the daemon answers and has these limits."""
-        reply = self._insist(
-            "get_default_active_thread_percentage", f"get_default_device_pinned_mem_limit {_DEVICE}"
-        )
-        threads, memory = [line.strip() for line in [*reply, "", ""][:2]]
-        if not threads.replace(".", "", 1).isdecimal():
-            raise LimitNotInForce(f"the MPS daemon answered {threads[:100]!r} in place of its settings")
-        if percent and float(threads) != percent:
-            raise LimitNotInForce(f"the MPS daemon has a compute limit of {threads}%, not {percent}%")
-        if limit_mib and memory not in limit_replies(limit_mib):
-            raise LimitNotInForce(
-                f"the MPS daemon's memory limit reads back as {memory[:100] or 'none'}, not {limit_mib}M"
-            )
+        # A reply that was cut short can come with status 0, so the comparison is repeated too.
+        commands.retried(lambda: self._read_back(limit_mib, percent))
 
     def servers(self) -> list[int]:
         return self._pids("get_server_list")
@@ -74,6 +64,20 @@ class Control:
         for client in self.clients(server):
             self.terminate_client(server, client)
         self._insist(f"shutdown_server {server} -f")
+
+    def _read_back(self, limit_mib: int | None, percent: int | None) -> None:
+        reply = self.ask(
+            "get_default_active_thread_percentage", f"get_default_device_pinned_mem_limit {_DEVICE}"
+        )
+        threads, memory = [line.strip() for line in [*reply, "", ""][:2]]
+        if not threads.replace(".", "", 1).isdecimal():
+            raise LimitNotInForce(f"the MPS daemon answered {threads[:100]!r} in place of its settings")
+        if percent and float(threads) != percent:
+            raise LimitNotInForce(f"the MPS daemon has a compute limit of {threads}%, not {percent}%")
+        if limit_mib and memory not in limit_replies(limit_mib):
+            raise LimitNotInForce(
+                f"the MPS daemon's memory limit reads back as {memory[:100] or 'none'}, not {limit_mib}M"
+            )
 
     def _insist(self, *lines: str) -> list[str]:
         """A sound daemon can hang up on a caller when a server exits while starting."""

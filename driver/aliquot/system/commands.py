@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from time import monotonic
 from typing import TypeVar
 
 from aliquot.model.errors import AliquotError
@@ -13,6 +14,7 @@ from aliquot.model.errors import AliquotError
 T = TypeVar("T")
 
 _TRIES = 3
+_RETRY_SECONDS = 1
 
 
 class CommandFailed(AliquotError):
@@ -58,12 +60,12 @@ def run(
 
 
 def retried(command: Callable[[], T]) -> T:
-    """For a command that is safe to repeat. One that timed out has used up its caller's time."""
+    """For a command that is safe to repeat. A slow failure is final, so callers keep their deadlines."""
+    deadline = monotonic() + _RETRY_SECONDS
     for _ in range(_TRIES - 1):
         try:
             return command()
-        except CommandTimedOut:
-            raise
-        except CommandFailed:
-            continue
+        except AliquotError as error:
+            if isinstance(error, CommandTimedOut) or monotonic() > deadline:
+                raise
     return command()

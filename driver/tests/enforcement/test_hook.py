@@ -46,10 +46,10 @@ class Container:
         paths = {"smi": self.folder / "smi", "cgroups": self.folder / "cgroup"}
         return self.hook(grant, gpu, total=10000, **paths, **limits)
 
-    def under_mps(self, reply, role="private", hang_ups=0, **arguments):
+    def under_mps(self, reply, role="private", hang_ups=0, cut="echo Cannot send; exit 1", **arguments):
         self.write("control.calls", "")
         count = f'echo >>"$0.calls"; [ "$(wc -l <"$0.calls")" -gt {hang_ups} ]'
-        self.write("control", f"#!/bin/sh\n{count} || {{ echo Cannot send; exit 1; }}\nprintf '{reply}'\n")
+        self.write("control", f"#!/bin/sh\n{count} || {{ {cut}; }}\nprintf '{reply}'\n")
         paths = {name: self.folder / name for name in ("control", "pipe", "line")}
         return self.hook(role=role, **paths, **arguments)
 
@@ -158,6 +158,12 @@ def test_a_daemon_that_answers_us_but_not_at_the_tenants_socket_is_no_daemon(con
 def test_a_daemon_that_hangs_up_is_asked_three_times(container, role, reply):
     assert container.under_mps(reply, role, hang_ups=2) == ""
     assert "(Cannot send)" in container.under_mps(reply, role, hang_ups=3)
+
+
+@pytest.mark.parametrize(("cut", "complaint"), [("exit 0", "not answer"), ("echo 100.0; exit 0", "as none")])
+def test_a_reply_that_is_cut_short_with_status_0_is_asked_for_again(container, cut, complaint):
+    assert container.under_mps("100.0\\n1G", pinned="1G", hang_ups=2, cut=cut) == ""
+    assert complaint in container.under_mps("100.0\\n1G", pinned="1G", hang_ups=3, cut=cut)
 
 
 def test_shares_that_only_ask_for_evictions_may_meet_on_one_gpu_alone(container):

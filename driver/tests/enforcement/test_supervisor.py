@@ -248,16 +248,26 @@ def test_a_stalled_daemon_takes_no_new_tenant_and_keeps_its_old_ones(node, monke
     assert node.is_at_work(tenant)
 
 
-@pytest.mark.parametrize("role", [MpsRole.PRIVATE, MpsRole.SHARED, MpsRole.NAMESPACE])
-def test_a_daemon_that_hangs_up_now_and_then_keeps_its_tenants(node, monkeypatch, role):
+@pytest.mark.parametrize(
+    ("role", "cut_reply"),
+    [
+        *((role, None) for role in (MpsRole.PRIVATE, MpsRole.SHARED, MpsRole.NAMESPACE)),
+        (MpsRole.SHARED, ""),
+        (MpsRole.PRIVATE, "100.0\n"),
+    ],
+)
+def test_a_daemon_that_hangs_up_now_and_then_keeps_its_tenants(node, monkeypatch, role, cut_reply):
+    """Once the command has been sent, the real v2 front end prints what it got and exits 0."""
     request = node.engage("a", role)
     tenant, run, calls = node.allocate(request, 100), commands.run, []
 
     def hang_up_on_every_other(*arguments, **options):
         calls.append(arguments)
-        if len(calls) % 2:
+        if len(calls) % 2 == 0:
+            return run(*arguments, **options)
+        if cut_reply is None:
             raise commands.CommandFailed("Cannot send command to MPS control daemon process")
-        return run(*arguments, **options)
+        return cut_reply
 
     with monkeypatch.context() as patch:
         patch.setattr(commands, "run", hang_up_on_every_other)

@@ -71,3 +71,21 @@ def test_a_process_that_cannot_be_read_ends_the_search_with_an_error(tmp_path, m
         processes.with_variable("NAME", tmp_path)
 
     (tmp_path / "7/environ").write_bytes(b"")
+
+
+@pytest.mark.parametrize(
+    ("error", "seconds", "tries"),
+    [(commands.CommandFailed, 0, 3), (commands.CommandFailed, 4.5, 1), (commands.CommandTimedOut, 0, 1)],
+)
+def test_only_a_quick_failure_is_tried_again(monkeypatch, error, seconds, tries):
+    spent = []
+
+    def fail():
+        spent.append(seconds)
+        raise error("no")
+
+    monkeypatch.setattr(commands, "monotonic", lambda: sum(spent))
+    with pytest.raises(error):
+        commands.retried(fail)
+
+    assert len(spent) == tries
