@@ -1,6 +1,7 @@
 """Keeps one MPS daemon in step with its tenants, on a thread of its own so that it can't hold up another."""
 
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from aliquot.enforcement.daemon import Daemon
 from aliquot.enforcement.mailbox import Mailbox, Request, Status
 from aliquot.enforcement.programs import Program
 from aliquot.model.errors import AliquotError
-from aliquot.system.commands import CommandTimedOut
+from aliquot.system.commands import CommandTimedOut, retried
 from aliquot.system.loops import Loop
 
 log = structlog.get_logger()
@@ -99,7 +100,7 @@ class Keeper:
 
     def _passes(self, service: services.Service, request: Request) -> bool:
         try:
-            service.check(request)
+            retried(lambda: service.check(request), within=math.inf)  # A restart costs more than a wait.
         except CommandTimedOut:
             raise  # One silent connection blocks a daemon, and a restart would end every tenant's work.
         except AliquotError as error:

@@ -84,4 +84,5 @@ class Control:
         return commands.retried(lambda: self.ask(*lines))
 
     def _pids(self, command: str) -> list[int]:
+        """A reply that was cut short reads as none. It comes only as the daemon's one server exits."""
         return [int(line) for line in self._insist(command) if line.strip().isdecimal()]

@@ -59,9 +59,9 @@ def run(
     return out
 
 
-def retried(command: Callable[[], T]) -> T:
-    """For a command that is safe to repeat. A slow failure is final, so callers keep their deadlines."""
-    deadline = monotonic() + _RETRY_SECONDS
+def retried(command: Callable[[], T], within: float = _RETRY_SECONDS) -> T:
+    """For a command that is safe to repeat. No try starts after `within` seconds, or after a timeout."""
+    deadline = monotonic() + within
     for _ in range(_TRIES - 1):
         try:
             return command()

@@ -279,6 +279,28 @@ def test_a_daemon_that_hangs_up_now_and_then_keeps_its_tenants(node, monkeypatch
     assert node.is_at_work(tenant)
 
 
+@pytest.mark.parametrize("role", [MpsRole.PRIVATE, MpsRole.SHARED, MpsRole.NAMESPACE])
+def test_a_daemon_that_stalls_and_then_hangs_up_twice_keeps_its_tenants(node, monkeypatch, role):
+    request = node.engage("a", role)
+    tenant, run, calls = node.allocate(request, 100), commands.run, []
+
+    def hang_up_twice(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) <= 2:
+            raise commands.CommandFailed("Cannot send command to MPS control daemon process")
+        return run(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(commands, "monotonic", lambda: 4 * len(calls))
+        patch.setattr(commands, "run", hang_up_twice)
+        patch.setattr(keeper, "_CHECK_SECONDS", 0)
+        eventually(lambda: len(calls) > 3)
+        status = node.status(request)
+
+    assert (status.restarts, status.ready) == (0, True)
+    assert node.is_at_work(tenant)
+
+
 def test_a_daemon_that_always_hangs_up_is_restarted(node, monkeypatch):
     request = node.engage("a")
 
