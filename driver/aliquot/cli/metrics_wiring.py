@@ -6,6 +6,7 @@ from aliquot.metrics.gpus import Activity
 from aliquot.metrics.meter import Meter
 from aliquot.metrics.operations import Finding, MpsRestarts, Operations
 from aliquot.metrics.teams import Teams
+from aliquot.plugin import http
 from aliquot.plugin.node import Node
 from aliquot.system import clock
 from aliquot.system.loops import Loop
@@ -66,7 +67,7 @@ def attach(node: Node, sampler: Sampler) -> None:
 
     def scrape() -> tuple[str, bytes]:
         with node.scrapes.urgent(), waking_politely():
-            return METRICS_TYPE, exporter.metrics()
+            return METRICS_TYPE, exporter.metrics(http.asked.get())
 
     def update_meter() -> None:
         meter.update(pause=pause_for([node.prepares, node.scrapes], _GIVE_WAY_SECONDS))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -22,7 +23,7 @@ METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 USAGE_TYPE = "application/json"
 
 _METER_PATIENCE_SECONDS = 0.05
-_GIVE_WAY_SECONDS = 0.015  # On top of the HTTP server's.
+_GIVE_WAY_SECONDS = 0.02
 
 
 class Exporter:
@@ -61,10 +62,11 @@ class Exporter:
         for part in self._gauges():
             self._texts.keep(part, pause)
 
-    def metrics(self) -> bytes:
+    def metrics(self, asked: float = math.inf) -> bytes:
+        """`asked` is when the request came, by the monotonic clock. A scrape that is late waits no more."""
         if self._counts:  # Through `collect`, which a subclass may extend.
             return exposition.render(self.collect())
-        pause = self._pause()
+        pause = self._pause(asked + _GIVE_WAY_SECONDS)
         return b"".join(self._texts.of(part, pause) for part in self._parts(pause))
 
     def collect(self) -> Iterator[Metric]:
@@ -72,8 +74,8 @@ class Exporter:
         for part in self._parts(pause):
             yield from part.families(pause)
 
-    def _pause(self) -> Pause:
-        return with_breaks(pause_for([self._prepares], _GIVE_WAY_SECONDS))
+    def _pause(self, until: float = math.inf) -> Pause:
+        return with_breaks(pause_for([self._prepares], _GIVE_WAY_SECONDS, until), until)
 
     def _parts(self, pause: Pause) -> Iterator[Part]:
         """Of two plugins in an upgrade only the leader describes the node, so that no sum doubles."""

@@ -1,13 +1,16 @@
 """The plugin's probes and metrics, over HTTP."""
 
 import contextlib
+import math
 import socket
 import socketserver
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from weakref import WeakKeyDictionary
 
 import structlog
 
@@ -21,6 +24,9 @@ Route = Callable[[], tuple[str, bytes]]
 
 TEXT = "text/plain; charset=utf-8"
 
+asked = ContextVar("asked", default=math.inf)
+"""For a route: when its request came, by the monotonic clock."""
+
 _GIVE_WAY_SECONDS = 0.015
 _SERVE_SECONDS = 0.1  # Between two waits, so that a probe never queues behind those of other requests.
 
@@ -32,6 +38,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
 
     def __init__(self, port: int, routes: Mapping[str, Route], prepares: Precedence | None = None) -> None:
         self.routes = routes
+        self.arrivals: WeakKeyDictionary[socket.socket, float] = WeakKeyDictionary()
         self._prepares = prepares or Precedence()
         self._deadline = float("-inf")
         self.address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
@@ -47,11 +54,14 @@ class HttpServer(socketserver.ThreadingTCPServer):
 
     def get_request(self) -> tuple[socket.socket, object]:
         """Starting a thread and parsing a request would each take the interpreter from a Prepare."""
+        now = time.monotonic()
         if self._prepares.busy():
-            if (now := time.monotonic()) > self._deadline + _SERVE_SECONDS:
+            if now > self._deadline + _SERVE_SECONDS:
                 self._deadline = now + _GIVE_WAY_SECONDS
             self._prepares.give_way(self._deadline)
-        return super().get_request()
+        connection, address = super().get_request()
+        self.arrivals[connection] = now
+        return connection, address
 
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, args=(3600,), name="http", daemon=True).start()
@@ -62,6 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
+        asked.set(self.server.arrivals[self.connection])
         status, (kind, body) = self._answer(self.path.partition("?")[0])
         with contextlib.suppress(OSError):
             self.send_response(status)

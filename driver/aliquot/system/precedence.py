@@ -1,6 +1,7 @@
 """Lets background work give way to what a pod is waiting for. Python's threads have no priorities."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -68,27 +69,30 @@ class Precedence:
             time.sleep(min(left, _POLL_SECONDS))
 
 
-def pause_for(urgent: Sequence[Precedence], seconds: float) -> Pause:
-    """Gives way to any of these that is busy, for `seconds` over all its calls. Cheap while none is."""
+def pause_for(urgent: Sequence[Precedence], seconds: float, until: float = math.inf) -> Pause:
+    """Gives way to any of these that is busy, for `seconds` over all its calls. Cheap while none is.
+
+    `until` is a reading of the monotonic clock that it never waits past.
+    """
 
     def pause() -> None:
         nonlocal seconds
         for work in urgent:
             if seconds > 0 and work.busy():
-                deadline = time.monotonic() + seconds
+                deadline = min(time.monotonic() + seconds, until)
                 work.give_way(deadline)
                 seconds = deadline - time.monotonic()
 
     return pause
 
 
-def with_breaks(pause: Pause) -> Pause:
+def with_breaks(pause: Pause, until: float = math.inf) -> Pause:
     """Also lets go of the core now and then: a call that is woken there can't begin until it does."""
     next_break, left = float("-inf"), _BREAKS_SECONDS
 
     def pause_or_break() -> None:
         nonlocal next_break, left
-        if left > 0 and (began := time.monotonic()) > next_break:
+        if left > 0 and next_break < (began := time.monotonic()) < until:
             time.sleep(0)  # Not sched_yield, which keeps the interpreter.
             ended = time.monotonic()
             next_break, left = ended + _STRETCH_SECONDS, left - (ended - began)

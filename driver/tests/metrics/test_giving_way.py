@@ -126,7 +126,7 @@ def test_a_prepare_can_pass_between_two_lines_of_one_family(node, monkeypatch):
 
 def test_a_scrape_can_take_a_break_before_it_writes_each_line(node, monkeypatch):
     steps = []
-    monkeypatch.setattr(exporter, "with_breaks", lambda pause: lambda: steps.append("break"))
+    monkeypatch.setattr(exporter, "with_breaks", lambda *_: lambda: steps.append("break"))
     monkeypatch.setattr(exposition, "floatToGoString", lambda value: steps.append("line") or "0")
 
     node.scrape()

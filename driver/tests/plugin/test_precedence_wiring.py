@@ -43,10 +43,28 @@ def test_requests_beside_a_prepare_that_hangs_share_one_wait_and_are_answered(ma
     assert deadlines == [0.015, 0.015, 0.015, 1.015]
 
 
+def test_all_of_a_scrapes_waits_count_from_its_arrival(make, monkeypatch):
+    plugin, deadlines, now = make(), [], [0]
+    metrics_wiring.attach(plugin.node, watchdog_wiring.attach(plugin.node))
+    plugin.start()
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def give_way(deadline):
+        if threading.current_thread().name.endswith(("http", "(process_request_thread)")):
+            deadlines.append(deadline)
+            now[0] = deadline
+
+    monkeypatch.setattr(plugin.node.prepares, "give_way", give_way)
+    with plugin.node.prepares.urgent():
+        assert plugin.probe("/metrics")[0] == 200
+
+    assert deadlines == [0.015, 0.02]
+
+
 def test_a_scrape_runs_as_batch_work_and_leaves_its_thread_as_it_was(make, monkeypatch):
     node, before = make().node, os.sched_getscheduler(0)
     metrics_wiring.attach(node, watchdog_wiring.attach(node))
-    monkeypatch.setattr(Exporter, "metrics", lambda self: os.sched_getscheduler(0))
+    monkeypatch.setattr(Exporter, "metrics", lambda self, asked: os.sched_getscheduler(0))
 
     assert node.routes["/metrics"]()[1] == os.SCHED_BATCH
     assert os.sched_getscheduler(0) == before

@@ -78,3 +78,17 @@ def test_work_takes_a_break_after_each_stretch_until_the_breaks_prove_long(clock
         work(0.0002)
 
     assert (len(taken), len(paused)) == (breaks, 100)
+
+
+@pytest.mark.parametrize(("begins", "ends"), [(0, 0.02), (0.015, 0.02), (0.03, 0.03)])
+def test_waits_and_breaks_end_at_the_deadline_however_late_the_work_begins(clock, begins, ends):
+    precedence, wait, breaks = Precedence(), clock.sleep, []
+    clock.now, clock.sleep = begins, lambda seconds: wait(seconds) if seconds else breaks.append(clock.now)
+    pause = with_breaks(pause_for([precedence], 0.02, until=0.02), until=0.02)
+
+    with precedence.urgent():
+        for _ in range(10):
+            pause()
+
+    assert clock.now == pytest.approx(ends)
+    assert breaks == ([begins] if begins < 0.02 else [])
