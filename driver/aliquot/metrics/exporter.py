@@ -63,7 +63,7 @@ class Exporter:
             self._texts.keep(part, pause)
 
     def metrics(self, asked: float = math.inf) -> bytes:
-        """`asked` is when the request came, by the monotonic clock. A scrape that is late waits no more."""
+        """`asked` is when the scraper connected, by the monotonic clock. A late scrape waits no more."""
         if self._counts:  # Through `collect`, which a subclass may extend.
             return exposition.render(self.collect())
         pause = self._pause(asked + _GIVE_WAY_SECONDS)

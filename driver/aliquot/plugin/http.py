@@ -25,7 +25,7 @@ Route = Callable[[], tuple[str, bytes]]
 TEXT = "text/plain; charset=utf-8"
 
 asked = ContextVar("asked", default=math.inf)
-"""For a route: when its request came, by the monotonic clock."""
+"""For a route: when its caller connected, by the monotonic clock."""
 
 _GIVE_WAY_SECONDS = 0.015
 _SERVE_SECONDS = 0.1  # Between two waits, so that a probe never queues behind those of other requests.

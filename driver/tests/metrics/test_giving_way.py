@@ -132,3 +132,13 @@ def test_a_scrape_can_take_a_break_before_it_writes_each_line(node, monkeypatch)
     node.scrape()
 
     assert {before for before, step in pairwise(steps) if step == "line"} == {"break"}
+
+
+def test_a_scrapes_breaks_end_with_its_waits(node, monkeypatch):
+    ends = []
+    monkeypatch.setattr(exporter, "with_breaks", lambda pause, until: ends.append(until) or pause)
+    monkeypatch.setattr(node.exporter, "_counts", False)
+
+    node.exporter.metrics(asked=5)
+
+    assert ends == [pytest.approx(5.02)]
