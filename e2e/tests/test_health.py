@@ -42,6 +42,7 @@ def test_a_fatal_xid_taints_the_gpu_across_restarts_and_its_tenants_are_told(clu
     wait_for(lambda: [health(ns, pod) for pod in sharers] == [["Unhealthy"]] * 3, "the pods' health")
     assert wait_for(lambda: tainted(driver), "the slices") == [0]
     assert "Xid 74" in driver.slices()[0]["metadata"]["annotations"]["aliquot.dev/faults"]
+    wait_for(lambda: health(ns, "bystander") not in ([], ["Unknown"]), "the bystander's health")
     assert health(ns, "bystander") == ["Healthy"]
     assert ns.events("bystander", "GpuUnhealthy") == ns.events(reason="GpuPodEvicted") == []
 

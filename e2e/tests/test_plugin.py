@@ -87,6 +87,7 @@ def test_each_line_logged_for_a_claim_is_json_and_names_it(driver, ns):
     ns.clear()
 
     lines = [json.loads(line) for line in driver.plugin.output()[earlier:].splitlines()]
+    lines = [line for line in lines if line["event"] != "published"]  # The node's own, which can be late.
 
     def about(claim):
         return [line for line in lines if line.get("claim") == f"{ns.name}/{claim}"]
