@@ -248,6 +248,33 @@ def test_a_stalled_daemon_takes_no_new_tenant_and_keeps_its_old_ones(node, monke
     assert node.is_at_work(tenant)
 
 
+def hang_up(*_):
+    raise commands.CommandFailed("Cannot send command to MPS control daemon process")
+
+
+def assert_tenants_outlast(node, monkeypatch, role, *, is_cut, beyond, cut_reply=None, seconds_each=0):
+    """Checks run past `beyond` commands. `is_cut` picks, by number, those that the daemon drops."""
+    request = node.engage("a", role)
+    tenant, run, calls = node.allocate(request, 100), commands.run, []
+
+    def run_or_cut(*arguments, **options):
+        calls.append(arguments)
+        if not is_cut(len(calls)):
+            return run(*arguments, **options)
+        return hang_up() if cut_reply is None else cut_reply
+
+    with monkeypatch.context() as patch:
+        if seconds_each:
+            patch.setattr(commands, "monotonic", lambda: seconds_each * len(calls))
+        patch.setattr(commands, "run", run_or_cut)
+        patch.setattr(keeper, "_CHECK_SECONDS", 0)
+        eventually(lambda: len(calls) > beyond)
+        status = node.status(request)
+
+    assert (status.restarts, status.ready) == (0, True)
+    assert node.is_at_work(tenant)
+
+
 @pytest.mark.parametrize(
     ("role", "cut_reply"),
     [
@@ -258,54 +285,16 @@ def test_a_stalled_daemon_takes_no_new_tenant_and_keeps_its_old_ones(node, monke
 )
 def test_a_daemon_that_hangs_up_now_and_then_keeps_its_tenants(node, monkeypatch, role, cut_reply):
     """Once the command has been sent, the real v2 front end prints what it got and exits 0."""
-    request = node.engage("a", role)
-    tenant, run, calls = node.allocate(request, 100), commands.run, []
-
-    def hang_up_on_every_other(*arguments, **options):
-        calls.append(arguments)
-        if len(calls) % 2 == 0:
-            return run(*arguments, **options)
-        if cut_reply is None:
-            raise commands.CommandFailed("Cannot send command to MPS control daemon process")
-        return cut_reply
-
-    with monkeypatch.context() as patch:
-        patch.setattr(commands, "run", hang_up_on_every_other)
-        patch.setattr(keeper, "_CHECK_SECONDS", 0)
-        eventually(lambda: len(calls) > 20)
-        status = node.status(request)
-
-    assert (status.restarts, status.ready) == (0, True)
-    assert node.is_at_work(tenant)
+    assert_tenants_outlast(node, monkeypatch, role, is_cut=lambda n: n % 2, beyond=20, cut_reply=cut_reply)
 
 
 @pytest.mark.parametrize("role", [MpsRole.PRIVATE, MpsRole.SHARED, MpsRole.NAMESPACE])
 def test_a_daemon_that_stalls_and_then_hangs_up_twice_keeps_its_tenants(node, monkeypatch, role):
-    request = node.engage("a", role)
-    tenant, run, calls = node.allocate(request, 100), commands.run, []
-
-    def hang_up_twice(*arguments, **options):
-        calls.append(arguments)
-        if len(calls) <= 2:
-            raise commands.CommandFailed("Cannot send command to MPS control daemon process")
-        return run(*arguments, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(commands, "monotonic", lambda: 4 * len(calls))
-        patch.setattr(commands, "run", hang_up_twice)
-        patch.setattr(keeper, "_CHECK_SECONDS", 0)
-        eventually(lambda: len(calls) > 3)
-        status = node.status(request)
-
-    assert (status.restarts, status.ready) == (0, True)
-    assert node.is_at_work(tenant)
+    assert_tenants_outlast(node, monkeypatch, role, is_cut=lambda n: n <= 2, beyond=3, seconds_each=4)
 
 
 def test_a_daemon_that_always_hangs_up_is_restarted(node, monkeypatch):
     request = node.engage("a")
-
-    def hang_up(*_):
-        raise commands.CommandFailed("Cannot send command to MPS control daemon process")
 
     with monkeypatch.context() as patch:
         patch.setattr(commands, "run", hang_up)
