@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import structlog
 
 from aliquot.model.errors import AliquotError
-from aliquot.system.precedence import Precedence
+from aliquot.system.precedence import Pause, Precedence, pause_for, take_a_break, with_breaks
 
 log = structlog.get_logger()
 
@@ -53,15 +53,25 @@ class HttpServer(socketserver.ThreadingTCPServer):
         super().server_bind()
 
     def get_request(self) -> tuple[socket.socket, object]:
-        """Starting a thread and parsing a request would each take the interpreter from a Prepare."""
+        """Accepting, starting a thread and parsing would each take the interpreter from a Prepare."""
         now = time.monotonic()
+        self._give_way(now)
+        connection, address = super().get_request()
+        self.arrivals[connection] = now
+        take_a_break()
+        self._give_way(now)
+        return connection, address
+
+    def _give_way(self, now: float) -> None:
         if self._prepares.busy():
             if now > self._deadline + _SERVE_SECONDS:
                 self._deadline = now + _GIVE_WAY_SECONDS
             self._prepares.give_way(self._deadline)
-        connection, address = super().get_request()
-        self.arrivals[connection] = now
-        return connection, address
+
+    def pause_of(self, connection: socket.socket) -> Pause:
+        """For the request's own thread, behind which no other queues."""
+        until = self.arrivals[connection] + _GIVE_WAY_SECONDS
+        return with_breaks(pause_for([self._prepares], _GIVE_WAY_SECONDS, until), until)
 
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, args=(3600,), name="http", daemon=True).start()
@@ -71,7 +81,17 @@ class _Handler(BaseHTTPRequestHandler):
     server: HttpServer
     timeout = 10
 
+    def setup(self) -> None:
+        self._pause = self.server.pause_of(self.request)
+        self._pause()
+        super().setup()
+
+    def parse_request(self) -> bool:
+        self._pause()
+        return super().parse_request()
+
     def do_GET(self) -> None:
+        self._pause()
         asked.set(self.server.arrivals[self.connection])
         status, (kind, body) = self._answer(self.path.partition("?")[0])
         with contextlib.suppress(OSError):

@@ -86,14 +86,19 @@ def pause_for(urgent: Sequence[Precedence], seconds: float, until: float = math.
     return pause
 
 
+def take_a_break() -> None:
+    """Lets go of the core: a call that is woken there can't begin until then."""
+    time.sleep(0)  # Not sched_yield, which keeps the interpreter.
+
+
 def with_breaks(pause: Pause, until: float = math.inf) -> Pause:
-    """Also lets go of the core now and then: a call that is woken there can't begin until it does."""
+    """Also takes a break now and then."""
     next_break, left = float("-inf"), _BREAKS_SECONDS
 
     def pause_or_break() -> None:
         nonlocal next_break, left
         if left > 0 and next_break < (began := time.monotonic()) < until:
-            time.sleep(0)  # Not sched_yield, which keeps the interpreter.
+            take_a_break()
             ended = time.monotonic()
             next_break, left = ended + _STRETCH_SECONDS, left - (ended - began)
         pause()

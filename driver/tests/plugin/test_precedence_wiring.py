@@ -1,8 +1,10 @@
 """What gives way to a Prepare in a running plugin, and what it leaves to its loops."""
 
 import os
+import socketserver
 import threading
 import time
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +22,8 @@ from aliquot.system.precedence import Precedence
 from tests.metrics.clocked import by
 from tests.plugin.running import PATIENCE, until
 
+HTTP_THREADS = ("http", "(process_request_thread)")
+
 
 def test_a_prepare_call_is_expected_as_it_arrives(make, monkeypatch):
     expecting = []
@@ -31,16 +35,55 @@ def test_a_prepare_call_is_expected_as_it_arrives(make, monkeypatch):
 
 
 def test_requests_beside_a_prepare_that_hangs_share_one_wait_and_are_answered(make, monkeypatch):
-    plugin, deadlines, now = make().start(), [], [0]
+    plugin, shared, own, now = make().start(), [], [], [0]
     monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: now[0]))
     prepares, give_way = plugin.node.prepares, plugin.node.prepares.give_way
-    monkeypatch.setattr(prepares, "give_way", lambda until: deadlines.append(until) or give_way(until))
+
+    def note(deadline):
+        thread = threading.current_thread().name
+        if thread.endswith(HTTP_THREADS):
+            (shared if thread == "http" else own).append(deadline)
+        give_way(deadline)
+
+    monkeypatch.setattr(prepares, "give_way", note)
 
     with prepares.urgent():
         for now[0] in (0, 0.02, 0.04, 1):
             assert plugin.probe("/other")[0] == 404
 
-    assert deadlines == [0.015, 0.015, 0.015, 1.015]
+    assert shared == [0.015] * 6 + [1.015] * 2
+    assert own == pytest.approx([0.015, 0.035, 0.055, 1.015])
+
+
+STEPS = [
+    (socketserver.TCPServer, "get_request"),
+    (socketserver.ThreadingMixIn, "process_request"),
+    (socketserver.StreamRequestHandler, "setup"),
+    (BaseHTTPRequestHandler, "parse_request"),
+    (http._Handler, "_answer"),
+]
+
+
+@pytest.mark.parametrize("during", range(len(STEPS) - 1))
+def test_a_prepare_that_arrives_in_one_step_of_a_request_goes_before_the_next(make, monkeypatch, during):
+    plugin, events = make().start(), []
+    monkeypatch.setattr(http, "_GIVE_WAY_SECONDS", 60)
+
+    def give_way(_):
+        if threading.current_thread().name.endswith(HTTP_THREADS):
+            events.append("prepare")
+
+    def noted(number, step):
+        return lambda *arguments: events.append(number) or step(*arguments)
+
+    monkeypatch.setattr(plugin.node.prepares, "busy", lambda within=0: events[-1:] == [during])
+    monkeypatch.setattr(plugin.node.prepares, "give_way", give_way)
+    for number, (owner, name) in enumerate(STEPS):
+        monkeypatch.setattr(owner, name, noted(number, getattr(owner, name)))
+
+    assert plugin.probe("/other")[0] == 404
+
+    assert events == [*range(during + 1), "prepare", *range(during + 1, len(STEPS))]
 
 
 def test_all_of_a_scrapes_waits_count_from_its_arrival(make, monkeypatch):
@@ -50,7 +93,7 @@ def test_all_of_a_scrapes_waits_count_from_its_arrival(make, monkeypatch):
     monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
     def give_way(deadline):
-        if threading.current_thread().name.endswith(("http", "(process_request_thread)")):
+        if threading.current_thread().name.endswith(HTTP_THREADS):
             deadlines.append(deadline)
             now[0] = deadline
 
@@ -58,7 +101,7 @@ def test_all_of_a_scrapes_waits_count_from_its_arrival(make, monkeypatch):
     with plugin.node.prepares.urgent():
         assert plugin.probe("/metrics")[0] == 200
 
-    assert deadlines == [0.015, 0.02]
+    assert deadlines == [0.015, 0.015, 0.015, 0.02]
 
 
 def test_a_scrape_runs_as_batch_work_and_leaves_its_thread_as_it_was(make, monkeypatch):
