@@ -4,22 +4,17 @@ A missed target makes the exit status 1.
 """
 
 import argparse
-import multiprocessing
 import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from http.client import HTTPConnection
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
-from urllib.parse import urlsplit
 
-from aliquot.metrics import names
 from e2e import calls
 from e2e.bench.prepare import Row
+from e2e.bench.scraper import COMMAND, Span, running, span
 from e2e.harness import Cluster, Driver, Namespace, builders, wait_for
 from e2e.harness.driver import HTTP_PORT
 
@@ -77,40 +72,6 @@ def populate(driver: Driver, ns: Namespace, pods: int, each: int) -> None:
     wait_for(lambda: processes() == pods * each, "every process to be reported", explain=processes)
 
 
-class Span(NamedTuple):
-    start: float
-    end: float
-
-    @property
-    def ms(self) -> float:
-        return (self.end - self.start) * 1e3
-
-    def overlaps(self, other: "Span") -> bool:
-        return self.start < other.end and other.start < self.end
-
-
-def span(work: Callable[..., object], *arguments: object) -> Span:
-    start = time.perf_counter()
-    work(*arguments)
-    return Span(start, time.perf_counter())
-
-
-def fetch(url: str) -> None:
-    address = urlsplit(url)
-    connection = HTTPConnection(address.netloc, timeout=10)
-    asked = time.time()
-    connection.request("GET", address.path)
-    check_page(connection.getresponse().read(), asked)
-    connection.close()
-
-
-def check_page(page: bytes, asked: float) -> None:
-    """A page that was made before it was asked for would be quick, and would misplace the end of a bill."""
-    assert b"aliquot_pod_memory_used_bytes{" in page
-    counted = float(page[page.rindex(f"{names.METER_TIME}{{".encode()) :].split(maxsplit=2)[1])
-    assert counted >= asked, f"the usage counters were {asked - counted:.3f} s old"
-
-
 def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     """Rounds with a scrape alternate with rounds that have none.
 
@@ -122,7 +83,6 @@ def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
     scrapes: list[Span] = []
     quiet: list[Span] = []
     scraped: list[Span] = []
-    url = driver.node.url(HTTP_PORT) + "/metrics"
 
     def prepares(last_rest: float) -> Iterator[Span]:
         end = time.monotonic() + ROUND_SECONDS
@@ -134,22 +94,22 @@ def measure(driver: Driver, ns: Namespace, rounds: int) -> list[Row]:
                 return
             time.sleep(REST_SECONDS)
 
-    # In this process, the scraper would hold up the client that times Prepare.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with running(driver.node.command(*COMMAND, HTTP_PORT), driver.node.env) as scraper:
         alone = []
         for _ in range(20):
             list(prepares(REST_SECONDS))
-            alone.append(pool.submit(span, fetch, url).result().ms / 1e3)
+            scraper.begin()
+            alone.append(scraper.result().ms / 1e3)
         longest_lead = min(REST_SECONDS, LEAD_IN_SCRAPES * median(alone))
         # Shuffled, since the longest leads overlap nothing, and the machine's speed drifts.
         for number in random.Random(0).sample(range(1, rounds + 1), rounds):
             for lead in (0, longest_lead * number / (rounds + 1)):
                 quiet += prepares(REST_SECONDS - lead)
-                scrape = pool.submit(span, fetch, url)
+                scraper.begin()
                 if lead:
                     time.sleep(lead)
                 scraped += prepares(REST_SECONDS)
-                scrapes.append(scrape.result())
+                scrapes.append(scraper.result())
     plugin.close()
     samples = sum(line[0] != "#" for line in driver.get("/metrics").text.splitlines())
     return [Row("Samples in a scrape", samples), *judge(scrapes[::2], quiet, scraped, ahead=scrapes[1::2])]

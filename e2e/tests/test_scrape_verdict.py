@@ -2,7 +2,8 @@
 
 import pytest
 
-from e2e.bench.scrape import Span, check_page, judge, stolen
+from e2e.bench.scrape import judge, stolen
+from e2e.bench.scraper import Span, check_page
 
 
 def missed(scrape_ms, overlapping_ms, ahead_ms=30, arriving_ms=10):
