@@ -43,7 +43,8 @@ class Scraper:
         self._requests, self._results = process.stdin, process.stdout
 
     def begin(self) -> None:
-        self._requests.write(b"\n")
+        with contextlib.suppress(BrokenPipeError):  # `result` reports it.
+            self._requests.write(b"\n")
 
     def result(self) -> Span:
         if not (line := self._results.readline()):

@@ -19,7 +19,8 @@ class Page(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch, pytestconfig):
+    monkeypatch.chdir(pytestconfig.rootpath)
     with HTTPServer(("127.0.0.1", 0), Page) as server:
         server.served, server.age = [], 0
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -41,6 +42,9 @@ def test_a_stale_page_ends_the_run(server, capfd):
     server.age = 60
 
     with running([*COMMAND, str(server.server_port)]) as scraper:
+        scraper.begin()
+        with pytest.raises(SystemExit, match="A scrape failed"):
+            scraper.result()
         scraper.begin()
         with pytest.raises(SystemExit, match="A scrape failed"):
             scraper.result()

@@ -28,7 +28,7 @@ asked = ContextVar("asked", default=math.inf)
 """For a route: when its caller connected, by the monotonic clock."""
 
 _GIVE_WAY_SECONDS = 0.015
-_SERVE_SECONDS = 0.1  # Between two waits, so that a probe never queues behind those of other requests.
+_SERVE_SECONDS = 0.1  # Between two waits or breaks, so that a probe never queues behind those of others.
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
@@ -40,7 +40,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
         self.routes = routes
         self.arrivals: WeakKeyDictionary[socket.socket, float] = WeakKeyDictionary()
         self._prepares = prepares or Precedence()
-        self._deadline = float("-inf")
+        self._deadline = self._next_break = float("-inf")
         self.address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         try:
             super().__init__(("", port), _Handler)
@@ -58,7 +58,9 @@ class HttpServer(socketserver.ThreadingTCPServer):
         self._give_way(now)
         connection, address = super().get_request()
         self.arrivals[connection] = now
-        take_a_break()
+        if now > self._next_break:
+            take_a_break()
+            self._next_break = time.monotonic() + _SERVE_SECONDS
         self._give_way(now)
         return connection, address
 

@@ -17,7 +17,7 @@ from aliquot.metrics.meter import Meter
 from aliquot.model.allocation import ClaimRef
 from aliquot.model.share import PreparedClaim
 from aliquot.plugin import http
-from aliquot.system import clock, files
+from aliquot.system import clock, files, precedence
 from aliquot.system.precedence import Precedence
 from tests.metrics.clocked import by
 from tests.plugin.running import PATIENCE, until
@@ -53,6 +53,33 @@ def test_requests_beside_a_prepare_that_hangs_share_one_wait_and_are_answered(ma
 
     assert shared == [0.015] * 6 + [1.015] * 2
     assert own == pytest.approx([0.015, 0.035, 0.055, 1.015])
+
+
+def test_requests_in_a_burst_share_one_break_before_their_threads_start(make, monkeypatch):
+    plugin, breaks, now = make().start(), [], [0]
+    start = time.monotonic() + 1
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: start + now[0]))
+    monkeypatch.setattr(http, "take_a_break", lambda: breaks.append(now[0]))
+
+    for now[0] in (0, 0.02, 0.04, 1):
+        assert plugin.probe("/other")[0] == 404
+
+    assert breaks == [0, 1]
+
+
+@pytest.mark.parametrize(("allowance", "expected"), [(60, 3), (0, 0)])
+def test_a_requests_thread_takes_a_break_before_each_step_unless_it_is_late(
+    make, monkeypatch, allowance, expected
+):
+    plugin, threads = make().start(), []
+    monkeypatch.setattr(http, "_GIVE_WAY_SECONDS", allowance)
+    monkeypatch.setattr(precedence, "_STRETCH_SECONDS", -1)
+    monkeypatch.setattr(precedence, "_BREAKS_SECONDS", 60)
+    monkeypatch.setattr(precedence, "take_a_break", lambda: threads.append(threading.current_thread().name))
+
+    assert plugin.probe("/other")[0] == 404
+
+    assert sum(name.endswith(HTTP_THREADS) for name in threads) == expected
 
 
 STEPS = [
