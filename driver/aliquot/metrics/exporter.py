@@ -23,7 +23,7 @@ METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 USAGE_TYPE = "application/json"
 
 _METER_PATIENCE_SECONDS = 0.05
-_GIVE_WAY_SECONDS = 0.02
+_GIVE_WAY_SECONDS = 0.035  # Past a slow Prepare, or the work that waited would land in its end.
 
 
 class Exporter:

@@ -27,7 +27,7 @@ TEXT = "text/plain; charset=utf-8"
 asked = ContextVar("asked", default=math.inf)
 """For a route: when its caller connected, by the monotonic clock."""
 
-_GIVE_WAY_SECONDS = 0.015
+_GIVE_WAY_SECONDS = 0.03
 _SERVE_SECONDS = 0.1  # Between two waits or breaks, so that a probe never queues behind those of others.
 
 

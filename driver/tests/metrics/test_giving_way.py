@@ -141,4 +141,4 @@ def test_a_scrapes_breaks_end_with_its_waits(node, monkeypatch):
 
     node.exporter.metrics(asked=5)
 
-    assert ends == [pytest.approx(5.02)]
+    assert ends == [pytest.approx(5.035)]

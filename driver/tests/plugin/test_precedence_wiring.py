@@ -51,8 +51,8 @@ def test_requests_beside_a_prepare_that_hangs_share_one_wait_and_are_answered(ma
         for now[0] in (0, 0.02, 0.04, 1):
             assert plugin.probe("/other")[0] == 404
 
-    assert shared == [0.015] * 6 + [1.015] * 2
-    assert own == pytest.approx([0.015, 0.035, 0.055, 1.015])
+    assert shared == [0.03] * 6 + [1.03] * 2
+    assert own == pytest.approx([0.03, 0.05, 0.07, 1.03])
 
 
 def test_requests_in_a_burst_share_one_break_before_their_threads_start(make, monkeypatch):
@@ -128,7 +128,7 @@ def test_all_of_a_scrapes_waits_count_from_its_arrival(make, monkeypatch):
     with plugin.node.prepares.urgent():
         assert plugin.probe("/metrics")[0] == 200
 
-    assert deadlines == [0.015, 0.015, 0.015, 0.02]
+    assert deadlines == [0.03, 0.03, 0.03, 0.035]
 
 
 def test_a_scrape_runs_as_batch_work_and_leaves_its_thread_as_it_was(make, monkeypatch):
